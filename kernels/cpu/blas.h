@@ -1,0 +1,25 @@
+// OpenBLAS, loaded by the first product.
+#pragma once
+
+#include <cblas.h>
+
+#include <string>
+
+#include "kernels/library.h"
+
+namespace ferry::kernels::cpu {
+
+struct Blas {
+  Blas();
+
+  Library library;
+  FERRY_IMPORT(cblas_sgemm);
+  FERRY_IMPORT(cblas_dgemm);
+  FERRY_IMPORT(openblas_get_corename);
+  FERRY_IMPORT(openblas_get_num_threads);
+  FERRY_IMPORT(openblas_set_num_threads);
+};
+
+const Blas& blas();
+
+}  // namespace ferry::kernels::cpu

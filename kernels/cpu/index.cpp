@@ -1,0 +1,79 @@
+// Lines along the indexed dim never share an element, so threads split the lines and need no atomics.
+#include "kernels/index.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/threads.h"
+#include "kernels/cpu/types.h"
+#include "kernels/loop.h"
+
+namespace ferry::kernels {
+namespace {
+
+/// Calls `visit(table element, item)` for every pair, in order along the dim.
+template <class Entry, class Item, class Visit>
+void for_each_pair(const Indexing& indexing, const Visit& visit) {
+  const Buffer &items = indexing.items, &index = indexing.index, &table = indexing.table;
+  const std::size_t dim = indexing.dim;
+  const int64_t length = items.shape[dim], size = table.shape[dim];
+  if (numel(items.shape) == 0) return;
+  const Loop lines = make_line_loop(items.shape, dim, {&items, &index, &table});
+  // Lines that lie side by side in memory advance together, so that whole rows are copied at a time.
+  const bool abreast = length == 1 || lines.strides[0][0] < items.strides[dim];
+  const int64_t grain = std::max<int64_t>(cpu::kGrain / length, abreast ? 256 : 1);
+  cpu::parallel_for(lines.count(), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin, width = 0; line < end; line += width) {
+      width = abreast ? std::min(end - line, lines.sizes[0] - line % lines.sizes[0]) : 1;
+      Item* item = items.as<Item>() + lines.offset(0, line);
+      const int64_t* at = index.as<int64_t>() + lines.offset(1, line);
+      Entry* entry = table.as<Entry>() + lines.offset(2, line);
+      const int64_t item_step = lines.strides[0][0], at_step = lines.strides[1][0], entry_step = lines.strides[2][0];
+      const int64_t table_stride = table.strides[dim];
+      for (int64_t i = 0; i < length; ++i, item += items.strides[dim], at += index.strides[dim]) {
+        for (int64_t j = 0; j < width; ++j) {
+          const int64_t chosen = at[j * at_step];
+          if (chosen < 0 || chosen >= size) fail_bad_index(indexing.call, chosen, size);
+          visit(entry[chosen * table_stride + j * entry_step], item[j * item_step]);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void gather(CpuStream& /*stream*/, const Indexing& indexing) {
+  cpu::with_element(indexing.items.dtype, [&]<class T>(T) {
+    for_each_pair<const T, T>(indexing, [](const T& entry, T& item) { item = entry; });
+  });
+}
+
+void scatter_add(CpuStream& /*stream*/, const Indexing& indexing, bool /*ordered*/) {
+  cpu::with_element(indexing.items.dtype, [&]<class T>(T) {
+    using W = scalar::Wide<T>;
+    for_each_pair<W, const T>(indexing,
+                              [](W& entry, const T& item) { entry = scalar::add(entry, scalar::convert<W>(item)); });
+  });
+}
+
+void cumsum(CpuStream& /*stream*/, const Buffer& in, const Buffer& out, std::size_t dim) {
+  if (numel(in.shape) == 0) return;
+  const int64_t length = in.shape[dim];
+  const Loop lines = make_line_loop(in.shape, dim, {&out, &in});
+  cpu::with_element(in.dtype, [&]<class T>(T) {
+    using Total = scalar::Total<T>;
+    cpu::parallel_for(lines.count(), cpu::kGrain / length, [&](int64_t begin, int64_t end) {
+      for (int64_t line = begin; line < end; ++line) {
+        T* to = out.as<T>() + lines.offset(0, line);
+        const T* from = in.as<T>() + lines.offset(1, line);
+        Total total = 0;
+        for (int64_t i = 0; i < length; ++i) {
+          total = scalar::add(total, scalar::convert<Total>(from[i * in.strides[dim]]));
+          to[i * out.strides[dim]] = scalar::convert<T>(total);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace ferry::kernels

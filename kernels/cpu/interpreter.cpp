@@ -1,0 +1,170 @@
+#include "kernels/cpu/interpreter.h"
+
+#include <algorithm>
+
+#include "kernels/cpu/simd.h"
+#include "kernels/cpu/types.h"
+
+namespace ferry::kernels::cpu {
+namespace {
+
+/// Calls `visit(done, offset, length)` for each run along the innermost loop among `count` steps from `start`.
+template <class Visit>
+void for_each_run(const Loop& loop, std::size_t index, int64_t start, int64_t count, const Visit& visit) {
+  const Strides& strides = loop.strides[index];
+  if (loop.rank() == 1) return visit(0, start * strides[0], count);
+  int64_t along = start % loop.sizes[0];
+  int64_t row = start / loop.sizes[0] % loop.sizes[1];
+  int64_t offset = loop.offset(index, start);
+  for (int64_t done = 0; done < count; along = 0) {
+    const int64_t length = std::min(count - done, loop.sizes[0] - along);
+    visit(done, offset, length);
+    done += length;
+    if (++row < loop.sizes[1]) {
+      offset += strides[1] - along * strides[0];
+    } else {
+      row = 0;
+      offset = loop.offset(index, start + done);
+    }
+  }
+}
+
+template <class To, class From>
+void convert_run(To* to, int64_t to_step, const From* from, int64_t from_step, int64_t count) {
+  if (to_step == 1 && from_step == 0) {
+    std::fill_n(to, count, scalar::convert<To>(*from));
+  } else if (to_step == 1 && from_step == 1) {
+    vectorised([=] {
+      for (int64_t i = 0; i < count; ++i) to[i] = scalar::convert<To>(from[i]);
+    });
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i * to_step] = scalar::convert<To>(from[i * from_step]);
+  }
+}
+
+/// Makes the values of a source that has no memory behind it.
+template <class T>
+void generate_run(const Source& source, T* to, int64_t offset, int64_t step, int64_t count) {
+  const auto each = [=](auto value) {
+    vectorised([=] {
+      for (int64_t i = 0; i < count; ++i) to[i] = value(offset + i * step);
+    });
+  };
+  const scalar::u64 seed = source.seed, draw = source.draw;
+  if (source.kind == Source::Kind::index) return each([](int64_t at) { return static_cast<T>(at); });
+  if constexpr (scalar::kReal<T>) {
+    if (source.kind == Source::Kind::uniform)
+      return each([=](int64_t at) { return scalar::uniform<T>(seed, draw, at); });
+    each([=](int64_t at) { return scalar::normal<T>(seed, draw, at); });
+  }
+}
+
+#define FERRY_ARGUMENTS_1 a[i]
+#define FERRY_ARGUMENTS_2 a[i], b[i]
+#define FERRY_ARGUMENTS_3 a[i], b[i], c[i]
+#define FERRY_CASE(name, arity)                                                        \
+  case Function::name:                                                                 \
+    for (int64_t i = 0; i < count; ++i) to[i] = scalar::name(FERRY_ARGUMENTS_##arity); \
+    break;
+
+template <class T>
+void execute(Function function, T* __restrict to, const T* a, const T* b, const T* c, int64_t count) {
+  switch (function) {
+    FERRY_SCALAR_FUNCTIONS(FERRY_CASE)
+    case Function::constant: break;
+  }
+}
+
+template <class T>
+constexpr DType kDType = !scalar::kReal<T> ? i64
+                         : sizeof(T) == 8  ? f64
+                                           : f32;
+
+}  // namespace
+
+template <class T>
+Interpreter<T>::Interpreter(const Mapping& mapping, const Loop& loop) : mapping_(mapping), loop_(loop) {
+  const Program& program = *mapping.program;
+  const auto needed = static_cast<std::size_t>(program.values() * kBlock);
+  if (needed > local_.size()) spilled_ = std::make_unique_for_overwrite<T[]>(needed);
+  for (int value = 0; value < program.values(); ++value) values_.push_back(registers(value));
+
+  // What is the same for every element is written once.
+  const int64_t width = std::min(kBlock, loop.count());
+  for (int i = 0; i < program.inputs(); ++i) {
+    const Source& input = mapping.inputs[i];
+    if (input.kind != Source::Kind::number) continue;
+    std::fill_n(registers(i), width, scalar::kReal<T> ? static_cast<T>(input.real) : static_cast<T>(input.whole));
+  }
+  std::size_t value = program.inputs();
+  for (const Instruction& instruction : program.code()) {
+    T* to = registers(value++);
+    if (instruction.function == Function::constant) std::fill_n(to, width, scalar::convert<T>(instruction.constant));
+  }
+}
+
+template <class T>
+const T* Interpreter<T>::load(std::size_t input, int64_t start, int64_t count) {
+  const Source& source = mapping_.inputs[input];
+  const std::size_t index = mapping_.outputs.size() + input;
+  const int64_t step = loop_.strides[index][0];
+  T* to = registers(input);
+  if (source.kind == Source::Kind::number) return to;
+  if (source.kind != Source::Kind::memory) {
+    for_each_run(loop_, index, start, count, [&](int64_t done, int64_t offset, int64_t length) {
+      generate_run(source, to + done, offset, step, length);
+    });
+    return to;
+  }
+  if (source.buffer.dtype == kDType<T> && loop_.contiguous(index)) return source.buffer.as<T>() + start;
+  with_element(source.buffer.dtype, [&]<class Stored>(Stored) {
+    for_each_run(loop_, index, start, count, [&](int64_t done, int64_t offset, int64_t length) {
+      convert_run(to + done, 1, source.buffer.as<const Stored>() + offset, step, length);
+    });
+  });
+  return to;
+}
+
+template <class T>
+void Interpreter<T>::evaluate(int64_t start, int64_t count) {
+  const Program& program = *mapping_.program;
+  for (int i = 0; i < program.inputs(); ++i) values_[i] = load(i, start, count);
+  if (program.code().empty()) return;
+  vectorised([&program, count, values = values_.data(), first = registers(program.inputs())] {
+    T* to = first;
+    for (const Instruction& instruction : program.code()) {
+      const std::array<int, 3>& at = instruction.arguments;
+      execute(instruction.function, to, values[at[0]], values[at[1]], values[at[2]], count);
+      to += kBlock;
+    }
+  });
+}
+
+template <class T>
+void Interpreter<T>::run(int64_t begin, int64_t end) {
+  for (int64_t start = begin; start < end; start += kBlock) {
+    const int64_t count = std::min(kBlock, end - start);
+    evaluate(start, count);
+    for (std::size_t i = 0; i < mapping_.outputs.size(); ++i) {
+      store(result(i), mapping_.outputs[i], loop_, i, start, count);
+    }
+  }
+}
+
+template <class T>
+void store(const T* values, const Buffer& buffer, const Loop& loop, std::size_t index, int64_t start, int64_t count) {
+  with_element(buffer.dtype, [&]<class Stored>(Stored) {
+    if (loop.contiguous(index)) return convert_run(buffer.as<Stored>() + start, 1, values, 1, count);
+    for_each_run(loop, index, start, count, [&](int64_t done, int64_t offset, int64_t length) {
+      convert_run(buffer.as<Stored>() + offset, loop.strides[index][0], values + done, 1, length);
+    });
+  });
+}
+
+template class Interpreter<scalar::f32>;
+template class Interpreter<scalar::f64>;
+template class Interpreter<scalar::i64>;
+template void store(const scalar::f64*, const Buffer&, const Loop&, std::size_t, int64_t, int64_t);
+template void store(const scalar::i64*, const Buffer&, const Loop&, std::size_t, int64_t, int64_t);
+
+}  // namespace ferry::kernels::cpu

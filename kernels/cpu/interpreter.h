@@ -1,0 +1,45 @@
+// Runs a pointwise program on the CPU, a block of elements at a time: each instruction is one vectorised loop over
+// registers that stay in the first-level cache, so memory is crossed once however long the program is.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+
+#include "kernels/map.h"
+
+namespace ferry::kernels::cpu {
+
+inline constexpr int64_t kBlock = 256;
+
+/// `T` is the type that the program computes in. An interpreter belongs to one thread.
+template <class T>
+class Interpreter {
+ public:
+  /// `loop` walks `mapping.buffers()`; both must outlive the interpreter.
+  Interpreter(const Mapping& mapping, const Loop& loop);
+
+  /// Computes `count` steps of the loop from `start`, at most kBlock.
+  void evaluate(int64_t start, int64_t count);
+
+  const T* result(std::size_t index) const { return values_[mapping_.program->results()[index]]; }
+
+  /// Evaluates any number of steps and writes the results to the outputs.
+  void run(int64_t begin, int64_t end);
+
+ private:
+  T* registers(std::size_t value) { return (spilled_ ? spilled_.get() : local_.data()) + value * kBlock; }
+  const T* load(std::size_t input, int64_t start, int64_t count);
+
+  const Mapping& mapping_;
+  const Loop& loop_;
+  SmallVector<const T*, 16> values_;
+  std::unique_ptr<T[]> spilled_;
+  alignas(64) std::array<T, 32 * kBlock> local_;
+};
+
+/// Converts `values` into `count` steps of the loop over buffer `index`, from `start`.
+template <class T>
+void store(const T* values, const Buffer& buffer, const Loop& loop, std::size_t index, int64_t start, int64_t count);
+
+}  // namespace ferry::kernels::cpu

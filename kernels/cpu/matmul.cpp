@@ -1,0 +1,62 @@
+// Products by OpenBLAS, in panels of the output's longer side that threads share. Half types go through f32.
+#include "kernels/matmul.h"
+
+#include <limits>
+
+#include "kernels/cpu/blas.h"
+#include "kernels/cpu/threads.h"
+#include "kernels/fail.h"
+#include "kernels/map.h"
+
+namespace ferry::kernels {
+namespace {
+
+constexpr int64_t kTaskSize = int64_t{1} << 20;  // multiplications that are worth a thread
+constexpr int64_t kPanelStep = 32;
+
+template <class T, class Gemm>
+void multiply(Gemm gemm, const BlasMatrix& a, const BlasMatrix& b, const Buffer& out, bool accumulate) {
+  const int64_t batch = out.shape[0], m = out.shape[1], n = out.shape[2], k = a.buffer.shape[2];
+  if (std::max({m, n, k, a.leading, b.leading}) > std::numeric_limits<blasint>::max()) {
+    fail("matmul", "a ", m, " x ", k, " by ", k, " x ", n, " product has a side too long for BLAS; split it");
+  }
+  const bool host_threads = cpu::blas().openblas_get_num_threads() > 1;
+  const int64_t threads = host_threads ? 1 : cpu::thread_count();
+  const int64_t side = std::max(m, n);
+  const int64_t wanted = std::clamp<int64_t>(m * n * k / kTaskSize, 1, ceil_div(threads, batch));
+  const int64_t width = ceil_div(ceil_div(side, wanted), kPanelStep) * kPanelStep;
+  const int64_t panels = ceil_div(side, width);
+  const int64_t grain = host_threads ? batch : kTaskSize / (m * n * k);
+  const auto order = [](const BlasMatrix& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; };
+  cpu::parallel_for(batch * panels, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t item = task / panels, start = task % panels * width, length = std::min(width, side - start);
+      const int64_t row = m > n ? start : 0, column = m > n ? 0 : start;
+      gemm(CblasRowMajor, order(a), order(b), static_cast<blasint>(m > n ? length : m),
+           static_cast<blasint>(m > n ? n : length), static_cast<blasint>(k), T(1),
+           a.buffer.as<T>() + item * a.buffer.strides[0] + row * a.buffer.strides[1], static_cast<blasint>(a.leading),
+           b.buffer.as<T>() + item * b.buffer.strides[0] + column * b.buffer.strides[2],
+           static_cast<blasint>(b.leading), T(accumulate), out.as<T>() + (item * m + row) * n + column,
+           static_cast<blasint>(n));
+    }
+  });
+}
+
+}  // namespace
+
+void matmul(CpuStream& stream, const Product& product) {
+  const DType stored = product.out.dtype, dtype = wide(stored);
+  const BlasMatrix a(stream, product.a, dtype), b(stream, product.b, dtype);
+  const Scratch widened(stream, dtype == stored ? 0 : numel(product.out.shape) * itemsize(dtype));
+  const Buffer out = dtype == stored ? product.out : dense_buffer(widened.data(), dtype, product.out.shape);
+  const bool biased = product.bias != nullptr;
+  if (biased) copy(stream, dense_buffer(const_cast<void*>(product.bias), stored, {out.shape[2]}), out);
+  if (dtype == f32) {
+    multiply<float>(cpu::blas().cblas_sgemm, a, b, out, biased);
+  } else {
+    multiply<double>(cpu::blas().cblas_dgemm, a, b, out, biased);
+  }
+  if (dtype != stored) copy(stream, out, product.out);
+}
+
+}  // namespace ferry::kernels

@@ -1,0 +1,96 @@
+// One pool of workers, started by the first job that is large enough. It serves one job at a time: a caller that
+// finds it busy, a nested one included, does its own tasks.
+#include "kernels/cpu/threads.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "kernels/immortal.h"
+#include "kernels/settings.h"
+
+namespace ferry::kernels::cpu {
+namespace {
+
+struct Job {
+  std::int64_t count;
+  void (*task)(const void*, std::int64_t);
+  const void* context;
+  std::atomic<std::int64_t> next{0};
+  std::once_flag failed{};
+  std::exception_ptr error{};
+
+  void work() {
+    try {
+      for (std::int64_t i = next++; i < count; i = next++) task(context, i);
+    } catch (...) {
+      std::call_once(failed, [this] { error = std::current_exception(); });
+      next = count;
+    }
+  }
+};
+
+class Pool {
+ public:
+  Pool() {
+    for (int i = 1; i < thread_count(); ++i) std::thread([this] { serve(); }).detach();
+  }
+
+  void run(Job& job) {
+    // A forked child has none of the workers.
+    if (getpid() != owner_ || busy_.exchange(true)) return job.work();
+    job_ = &job;
+    ++generation_;
+    generation_.notify_all();
+    job.work();
+    job_ = nullptr;
+    while (visitors_ > 0) std::this_thread::yield();
+    busy_ = false;
+  }
+
+ private:
+  [[noreturn]] void serve() {
+    for (unsigned seen = 0;;) {
+      // Ops follow one another closely, and waking from sleep costs more than many of them.
+      const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+      while (generation_ == seen && std::chrono::steady_clock::now() < patience) std::this_thread::yield();
+      generation_.wait(seen);
+      seen = generation_;
+      ++visitors_;  // announced before the job is read, so that its owner waits for us
+      if (Job* job = job_) job->work();
+      --visitors_;
+    }
+  }
+
+  pid_t owner_ = getpid();
+  std::atomic<bool> busy_{false};
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<unsigned> generation_{0};
+  std::atomic<int> visitors_{0};
+};
+
+int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+}  // namespace
+
+int thread_count() {
+  static const int count = settings().threads > 0 ? settings().threads : usable_cores();
+  return count;
+}
+
+void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), const void* context) {
+  static Pool& pool = immortal<Pool>();
+  Job job{count, task, context};
+  pool.run(job);
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace ferry::kernels::cpu

@@ -1,0 +1,14 @@
+// Stands in for this whole folder in a build without CUDA.
+#include "kernels/backend.h"
+#include "kernels/fail.h"
+
+namespace ferry::kernels {
+
+int cuda_device_count() { return 0; }
+
+Backend& cuda_backend(int index) {
+  throw Error(concat("cuda:", index, " is not available: this ferry was built without CUDA; use cpu(", index,
+                     "), or install the CUDA toolkit and configure with -DFERRY_CUDA=ON"));
+}
+
+}  // namespace ferry::kernels

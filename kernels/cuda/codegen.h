@@ -1,0 +1,35 @@
+// Turns a pointwise program into the struct `Body` that the kernels of map.cuh and reduce.cuh are instantiated with.
+#pragma once
+
+#include <string>
+
+#include "kernels/cuda/launch.h"
+#include "kernels/map.h"
+
+namespace ferry::kernels::cuda {
+
+/// How a thread reaches the consecutive elements of one buffer that it handles. Mirrors device::Access.
+enum class Access : char { packed, repeated, strided };
+
+/// A mapping, with the choices that its kernel is compiled for. Sizes and addresses are passed at run time.
+class Body {
+ public:
+  /// Each thread takes `width()` steps of the innermost of `vectorised` at once. `other` is nested around it.
+  Body(const Mapping& mapping, const Loop& vectorised, const Loop* other = nullptr);
+  Body(const Mapping& mapping, int width, SmallVector<Access, 8> access);
+
+  int width() const { return width_; }
+
+  KernelSource source(std::string_view file, const std::string& entry) const;
+  Kernel load(CudaStream& stream, std::string_view file, const std::string& entry) const;
+
+  /// Adds a device::Operand for each output and input.
+  void add_operands(const CudaStream& stream, Words& words) const;
+
+ private:
+  const Mapping& mapping_;
+  int width_ = 1;
+  SmallVector<Access, 8> access_;  // numbered as Mapping::buffers()
+};
+
+}  // namespace ferry::kernels::cuda

@@ -1,0 +1,112 @@
+#include "kernels/cuda/compiler.h"
+
+#include <nvrtc.h>
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "kernels/cuda/driver.h"
+#include "kernels/disk_cache.h"
+#include "kernels/fail.h"
+#include "kernels/immortal.h"
+
+namespace ferry::kernels::cuda {
+namespace {
+
+struct Nvrtc {
+  Library library{"NVRTC", toolkit_files("nvrtc"),
+                  "install the CUDA toolkit, or add its lib folder to LD_LIBRARY_PATH"};
+  FERRY_IMPORT(nvrtcVersion);
+  FERRY_IMPORT(nvrtcGetErrorString);
+  FERRY_IMPORT(nvrtcCreateProgram);
+  FERRY_IMPORT(nvrtcDestroyProgram);
+  FERRY_IMPORT(nvrtcAddNameExpression);
+  FERRY_IMPORT(nvrtcCompileProgram);
+  FERRY_IMPORT(nvrtcGetProgramLogSize);
+  FERRY_IMPORT(nvrtcGetProgramLog);
+  FERRY_IMPORT(nvrtcGetLoweredName);
+  FERRY_IMPORT(nvrtcGetCUBINSize);
+  FERRY_IMPORT(nvrtcGetCUBIN);
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc& loaded = immortal<Nvrtc>();
+  return loaded;
+}
+
+void check(nvrtcResult result) {
+  if (result != NVRTC_SUCCESS) fail("NVRTC", nvrtc().nvrtcGetErrorString(result));
+}
+
+constexpr std::array kOptions{"--std=c++20", "--device-as-default-execution-space"};
+
+/// Everything but the source and the architecture that decides what the compiler emits.
+std::string describe_toolchain() {
+  int major = 0, minor = 0;
+  check(nvrtc().nvrtcVersion(&major, &minor));
+  std::string text = concat("nvrtc ", major, '.', minor);
+  for (const char* option : kOptions) text += concat(' ', option);
+  for (const EmbeddedFile& file : embedded_files()) text += concat(' ', fingerprint(file.text));
+  return text;
+}
+
+std::string log_of(nvrtcProgram program) {
+  std::size_t size = 0;
+  check(nvrtc().nvrtcGetProgramLogSize(program, &size));
+  std::vector<char> log(size + 1);
+  check(nvrtc().nvrtcGetProgramLog(program, log.data()));
+  return log.data();
+}
+
+}  // namespace
+
+KernelSource written_kernel(std::string_view file, std::string entry) {
+  return {concat("#include \"", file, "\"\n"), std::move(entry)};
+}
+
+Cubin compile(const KernelSource& source, int architecture) {
+  std::vector<const char*> names, texts;
+  for (const EmbeddedFile& file : embedded_files()) {
+    names.push_back(file.name);
+    texts.push_back(file.text);
+  }
+  const std::string code = source.code + "using namespace ferry::device;\n";
+  nvrtcProgram program = nullptr;
+  check(nvrtc().nvrtcCreateProgram(&program, code.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
+                                   names.data()));
+  const std::unique_ptr<nvrtcProgram, decltype(Nvrtc::nvrtcDestroyProgram)> owner(&program,
+                                                                                  nvrtc().nvrtcDestroyProgram);
+  const std::string entry = "ferry::device::" + source.entry;
+  check(nvrtc().nvrtcAddNameExpression(program, entry.c_str()));
+
+  const std::string target = concat("--gpu-architecture=sm_", architecture);
+  std::vector<const char*> options(kOptions.begin(), kOptions.end());
+  options.push_back(target.c_str());
+  if (nvrtc().nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data()) != NVRTC_SUCCESS) {
+    fail("NVRTC", source.entry, " does not compile for sm_", architecture, ":\n", log_of(program), '\n', source.code);
+  }
+
+  const char* symbol = nullptr;
+  std::size_t size = 0;
+  check(nvrtc().nvrtcGetLoweredName(program, entry.c_str(), &symbol));
+  check(nvrtc().nvrtcGetCUBINSize(program, &size));
+  Cubin cubin{symbol, std::string(size, '\0')};
+  check(nvrtc().nvrtcGetCUBIN(program, cubin.image.data()));
+  return cubin;
+}
+
+Cubin compile_cached(const KernelSource& source, int architecture, const std::string& directory) {
+  static const std::string& toolchain = immortal<std::string>(describe_toolchain());
+  const std::string key = concat(toolchain, " sm_", architecture, '\n', source.entry, '\n', source.code);
+  const DiskCache cache(directory);
+  if (const auto stored = cache.read(key)) {
+    const std::size_t split = stored->find('\n');
+    return {stored->substr(0, split), stored->substr(split + 1)};
+  }
+  Cubin cubin = compile(source, architecture);
+  cache.write(key, cubin.symbol + '\n' + cubin.image);
+  return cubin;
+}
+
+}  // namespace ferry::kernels::cuda

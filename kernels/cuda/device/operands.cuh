@@ -1,0 +1,143 @@
+// The inputs and outputs of a generated `Body`. Their kinds are template arguments; their addresses and values come
+// as parameters.
+#pragma once
+
+#include "common.cuh"
+
+namespace ferry::device {
+
+/// An address, a number's bits, or a seed and a draw.
+struct Operand {
+  u64 first, second;
+};
+
+enum class Access { packed, repeated, strided };
+
+template <class Stored, Access A>
+struct Memory {
+  static constexpr bool kInMemory = true;
+
+  template <int V, class T, class I>
+  static void read(Operand operand, I offset, I step, T* to) {
+    const Stored* from = reinterpret_cast<const Stored*>(operand.first) + offset;
+    if constexpr (A == Access::packed) return load<V>(from, to);
+#pragma unroll
+    for (int v = 0; v < V; ++v) to[v] = convert<T>(from[A == Access::repeated ? 0 : v * step]);
+  }
+
+  template <int V, class T, class I>
+  static void write(Operand operand, I offset, I step, const T* from) {
+    Stored* to = reinterpret_cast<Stored*>(operand.first) + offset;
+    if constexpr (A == Access::packed) return store<V>(to, from);
+#pragma unroll
+    for (int v = 0; v < V; ++v) to[v * step] = convert<Stored>(from[v]);
+  }
+
+  template <class I>
+  static I dense_offset(I position) {
+    return A == Access::repeated ? 0 : position;
+  }
+};
+
+/// A source without memory: `Self::value` makes each element from its offset.
+template <class Self>
+struct Generated {
+  static constexpr bool kInMemory = false;
+
+  template <int V, class T, class I>
+  static void read(Operand operand, I offset, I step, T* to) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) to[v] = Self::template value<T>(operand, offset + v * step);
+  }
+
+  template <class I>
+  static I dense_offset(I position) {
+    return position;
+  }
+};
+
+struct Number : Generated<Number> {
+  template <class T>
+  static T value(Operand operand, i64 /*offset*/) {
+    if constexpr (kSame<T, f32>) return from_bits(u32(operand.first));
+    if constexpr (kSame<T, f64>) return __longlong_as_double(i64(operand.first));
+    return T(operand.first);
+  }
+};
+
+struct Index : Generated<Index> {
+  template <class T, class I>
+  static T value(Operand /*operand*/, I offset) {
+    return T(offset);
+  }
+};
+
+template <bool Normal>
+struct Random : Generated<Random<Normal>> {
+  template <class T>
+  static T value(Operand operand, i64 offset) {
+    return Normal ? normal<T>(operand.first, operand.second, offset)
+                  : uniform<T>(operand.first, operand.second, offset);
+  }
+};
+
+template <class... Kinds>
+struct List {};
+
+template <class Computed, class Outputs, class Inputs>
+struct Operands;
+
+/// Buffers are numbered as on the host: the outputs, then the inputs.
+template <class Computed, class... Outputs, class... Inputs>
+struct Operands<Computed, List<Outputs...>, List<Inputs...>> {
+  using T = Computed;
+  static constexpr int kOutputs = sizeof...(Outputs), kInputs = sizeof...(Inputs), kBuffers = kOutputs + kInputs;
+  static constexpr int kInMemory = kOutputs + (0 + ... + int(Inputs::kInMemory));
+
+  /// Calls `visit(kind, buffer number)` for each buffer.
+  template <class Visit>
+  static void for_each(Visit visit) {
+    int b = 0;
+    (visit(Outputs{}, b++), ...);
+    (visit(Inputs{}, b++), ...);
+  }
+
+  template <int V, class I>
+  static void read(const Operand* operands, const I* offsets, const I* steps, T (*values)[V]) {
+    int b = kOutputs;
+    ((Inputs::template read<V>(operands[b], offsets[b], steps[b], values[b - kOutputs]), ++b), ...);
+  }
+
+  template <int V, class I>
+  static void write(const Operand* operands, const I* offsets, const I* steps, const T (*values)[V]) {
+    int b = 0;
+    ((Outputs::template write<V>(operands[b], offsets[b], steps[b], values[b]), ++b), ...);
+  }
+};
+
+/// `V` consecutive elements of each input, in registers.
+template <class Body, int V>
+struct Lanes {
+  using T = typename Body::T;
+  T inputs[Body::kInputs + 1][V];  // one spare: a program may have no inputs
+
+  void compute(T (*results)[V]) const {
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      T in[Body::kInputs + 1], out[Body::kOutputs];
+#pragma unroll
+      for (int i = 0; i < Body::kInputs; ++i) in[i] = inputs[i][v];
+      Body::compute(in, out);
+#pragma unroll
+      for (int r = 0; r < Body::kOutputs; ++r) results[r][v] = out[r];
+    }
+  }
+};
+
+template <class I, int Buffers, int Rank>
+void innermost_steps(const Loop<Buffers, Rank>& loop, I (&steps)[Buffers]) {
+#pragma unroll
+  for (int b = 0; b < Buffers; ++b) steps[b] = I(loop.strides[b][0]);
+}
+
+}  // namespace ferry::device

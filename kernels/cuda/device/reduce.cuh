@@ -1,0 +1,81 @@
+// A pointwise program whose results are folded. threadIdx.x always runs along the dim that is innermost in memory, in
+// packs of V: along the terms of one output (rows), or across V outputs at once (columns). The threads that share an
+// output each fold every n-th term, U loads at a time, and then fold with one another in a fixed tree. blockIdx.y
+// splits the terms further when there are too few outputs to fill the GPU.
+#pragma once
+
+#include "operands.cuh"
+
+namespace ferry::device {
+
+template <int Buffers, int KeptRank, int ReducedRank>
+struct ReduceParameters {
+  Operand operands[Buffers];
+  Loop<Buffers, KeptRank> kept;
+  Loop<Buffers, ReducedRank> reduced;
+  i64 split_stride;
+  f64 divisor;
+};
+
+template <class Body, Fold F, class I, int KeptRank, int ReducedRank, bool Columns, int V, int U>
+__global__ void __launch_bounds__(256)
+    reduce(const __grid_constant__ ReduceParameters<Body::kBuffers, KeptRank, ReducedRank> p) {
+  using T = typename Body::T;
+  constexpr int kBuffers = Body::kBuffers, kResults = Body::kOutputs, kKept = Columns ? V : 1;
+  const I output =
+      Columns ? I(blockIdx.x) * I(blockDim.x) + I(threadIdx.x) : I(blockIdx.x) * I(blockDim.y) + I(threadIdx.y);
+  const I lane = Columns ? threadIdx.y : threadIdx.x, lanes = Columns ? blockDim.y : blockDim.x;
+  const bool active = output < I(p.kept.count);
+  const I terms = active ? I(p.reduced.count) : 0;
+
+  I base[kBuffers] = {}, steps[kBuffers];
+  p.kept.template advance<kKept>(active ? output : 0, base);
+  if constexpr (Columns) {
+    innermost_steps(p.kept, steps);
+  } else {
+    innermost_steps(p.reduced, steps);
+  }
+
+  T totals[kResults][V];
+#pragma unroll
+  for (int i = 0; i < kResults * V; ++i) totals[i / V][i % V] = fold_identity<F, T>();
+  for (I first = I(blockIdx.y) * lanes * U + lane; first < terms; first += I(gridDim.y) * lanes * U) {
+    Lanes<Body, V> loaded[U];
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      I offsets[kBuffers];
+#pragma unroll
+      for (int b = 0; b < kBuffers; ++b) offsets[b] = base[b];
+      const I term = first + u * lanes;
+      p.reduced.template advance<Columns ? 1 : V>(term < terms ? term : first, offsets);
+      Body::template read<V>(p.operands, offsets, steps, loaded[u].inputs);
+    }
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      T results[kResults][V];
+      loaded[u].compute(results);
+      const bool counts = first + u * lanes < terms;
+#pragma unroll
+      for (int i = 0; i < kResults * V; ++i) {
+        T& total = totals[i / V][i % V];
+        total = fold<F>(total, counts ? results[i / V][i % V] : fold_identity<F, T>());
+      }
+    }
+  }
+
+  T folded[kResults][kKept];
+#pragma unroll
+  for (int r = 0; r < kResults; ++r) {
+#pragma unroll
+    for (int v = kKept; v < V; ++v) totals[r][0] = fold<F>(totals[r][0], totals[r][v]);
+#pragma unroll
+    for (int v = 0; v < kKept; ++v) {
+      const T total = Columns ? fold_column<F, 256>(totals[r][v]) : fold_row<F>(totals[r][v]);
+      folded[r][v] = p.divisor == 1 ? total : scalar::div(total, T(p.divisor));
+    }
+    base[r] += I(blockIdx.y) * I(p.split_stride);
+  }
+  if (active && lane == 0) Body::template write<kKept>(p.operands, base, steps, folded);
+}
+
+}  // namespace ferry::device

@@ -1,0 +1,159 @@
+#include "kernels/cuda/gpu.h"
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <utility>
+
+#include "kernels/index.h"
+#include "kernels/map.h"
+#include "kernels/settings.h"
+
+namespace ferry::kernels::cuda {
+namespace {
+
+thread_local const Gpu* current_gpu = nullptr;
+
+}  // namespace
+
+// Failures are left to the next call, which reports them: this also runs in destructors while the process exits.
+Current::Current(const Gpu& gpu) noexcept : outer_(std::exchange(current_gpu, &gpu)) {
+  if (outer_ != nullptr && outer_->context() == gpu.context()) return;
+  if (driver().cuCtxGetCurrent(&restore_) != CUDA_SUCCESS || restore_ == gpu.context()) return;
+  driver().cuCtxSetCurrent(gpu.context());
+  // To the host's runtime a thread without a context is on GPU 0 already, so that one can stay.
+  switched_ = restore_ != nullptr || gpu.ordinal() != 0;
+}
+
+Current::~Current() {
+  if (switched_) driver().cuCtxSetCurrent(restore_);
+  current_gpu = outer_;
+}
+
+const Gpu* Current::device() { return current_gpu; }
+
+Gpu::Gpu(int index, int ordinal) : index_(index), ordinal_(ordinal) {
+  check(driver().cuDeviceGet(&device_, ordinal), "opening the GPU");
+  check(driver().cuDevicePrimaryCtxRetain(&context_, device_), "opening the GPU");
+  check(driver().cuDeviceTotalMem(&capacity_, device_), "opening the GPU");
+  architecture_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                  attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  const Current current(*this);
+
+  CUmemPoolProps properties{};
+  properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = ordinal;
+  check(driver().cuMemPoolCreate(&pool_, &properties), "making a memory pool");
+  cuuint64_t keep = std::numeric_limits<cuuint64_t>::max();  // else every synchronisation would empty the pool
+  check(driver().cuMemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep), "making a memory pool");
+
+  void* shared = nullptr;
+  check(driver().cuMemHostAlloc(&shared, sizeof(device::Report), CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE),
+        "pinning host memory");
+  report_ = new (shared) device::Report{};
+  compute_.emplace(*this, false);
+  communication_.emplace(*this, true);
+}
+
+int Gpu::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, which, device_), "reading the GPU's properties");
+  return value;
+}
+
+std::string Gpu::describe() const {
+  std::array<char, 256> name{};
+  check(driver().cuDeviceGetName(name.data(), name.size(), device_), "reading the GPU's name");
+  return concat(name.data(), settings().virtual_gpus > 0 ? ", virtual" : "");
+}
+
+void* Gpu::allocate(std::size_t bytes, CUstream stream) {
+  CUdeviceptr data = 0;
+  const auto attempt = [&] { return driver().cuMemAllocFromPoolAsync(&data, bytes, pool_, stream); };
+  CUresult result = bytes > capacity_ ? CUDA_ERROR_OUT_OF_MEMORY : attempt();
+  if (result == CUDA_ERROR_OUT_OF_MEMORY && bytes <= capacity_) {
+    release_cache();  // frees that are still queued may make room
+    result = attempt();
+  }
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) counter_.out_of_memory(concat("cuda:", index_), bytes, capacity_);
+  check(result, "allocating memory");
+  counter_.add(bytes);
+  return reinterpret_cast<void*>(data);
+}
+
+void Gpu::free(void* data, std::size_t bytes, CUstream stream) noexcept {
+  counter_.remove(bytes);
+  driver().cuMemFreeAsync(device_pointer(data), stream);  // fails only once the driver has shut down, or is ruined
+}
+
+MemoryUse Gpu::memory_use() {
+  cuuint64_t reserved = 0;
+  check(driver().cuMemPoolGetAttribute(pool_, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved), "measuring the pool");
+  return {counter_.live(), counter_.peak(), reserved};
+}
+
+void Gpu::release_cache() {
+  const Current current(*this);
+  check(driver().cuStreamSynchronize(compute_->handle()), "waiting for the GPU");
+  check(driver().cuStreamSynchronize(communication_->handle()), "waiting for the GPU");
+  check(driver().cuMemPoolTrimTo(pool_, 0), "releasing cached memory");
+}
+
+CUevent Gpu::take_event() {
+  const std::lock_guard lock(mutex_);
+  CUevent event = nullptr;
+  if (spare_events_.empty()) {
+    check(driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING), "making an event");
+  } else {
+    event = spare_events_.back();
+    spare_events_.pop_back();
+  }
+  return event;
+}
+
+void Gpu::return_event(CUevent event) noexcept {
+  const std::lock_guard lock(mutex_);
+  spare_events_.push_back(event);
+}
+
+void Gpu::throw_reported() {
+  const std::lock_guard lock(mutex_);
+  if (report_->call == nullptr) return;
+  const device::Report report = std::exchange(*report_, {});
+  fail_bad_index(
+      report.call, report.index, report.size,
+      concat(". It was found on cuda:", index_, " after the call had returned; it touched no memory").c_str());
+}
+
+bool Gpu::reaches(Backend& peer) {
+  if (!peer.is_cuda()) return false;
+  auto& other = static_cast<Gpu&>(peer);
+  if (other.ordinal_ == ordinal_) return true;
+  const std::lock_guard lock(peers_mutex_);
+  if (const auto known = peers_.find(other.index_); known != peers_.end()) return known->second;
+  return peers_[other.index_] = open_peer(other);
+}
+
+// Some hosts grant peer access and then deliver zeros, so each pair is tried once with a known value.
+bool Gpu::open_peer(Gpu& peer) {
+  int possible = 0;
+  check(driver().cuDeviceCanAccessPeer(&possible, device_, peer.device_), "asking for peer access");
+  CUmemAccessDesc access{};
+  access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  access.location.id = ordinal_;
+  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  if (possible == 0 || driver().cuMemPoolSetAccess(peer.pool_, &access, 1) != CUDA_SUCCESS) return false;
+
+  const std::int64_t sent = 0x5EA5EA5EA5EA5EA5;
+  std::int64_t received = 0;
+  const Scratch there(peer.communication(), sizeof sent), here(communication(), sizeof sent);
+  peer.communication().copy_bytes(there.data(), &sent, sizeof sent, Direction::from_host);
+  communication().wait(peer.communication().record());
+  const PeerAccess fenced;
+  copy(communication(), dense_buffer(there.data(), i64, {}), dense_buffer(here.data(), i64, {}));
+  communication().copy_bytes(&received, here.data(), sizeof sent, Direction::to_host);
+  return received == sent;
+}
+
+}  // namespace ferry::kernels::cuda

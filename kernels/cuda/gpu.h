@@ -1,0 +1,98 @@
+// A CUDA device: two streams and a stream-ordered pool. Virtual devices share a GPU and nothing else.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/cuda/device/report.cuh"
+#include "kernels/cuda/driver.h"
+#include "kernels/cuda/stream.h"
+#include "kernels/memory_counter.h"
+
+namespace ferry::kernels {
+
+namespace cuda {
+
+class Gpu final : public Backend {
+ public:
+  Gpu(int index, int ordinal);
+
+  bool is_cuda() const override { return true; }
+  std::string describe() const override;
+  Stream& compute() override { return *compute_; }
+  Stream& communication() override { return *communication_; }
+  bool reaches(Backend& peer) override;
+  MemoryUse memory_use() override;
+  void reset_peak() override { counter_.reset_peak(); }
+  void release_cache() override;
+
+  int index() const { return index_; }
+  int ordinal() const { return ordinal_; }  // of the real GPU
+  CUcontext context() const { return context_; }
+  int architecture() const { return architecture_; }  // 90 for sm_90
+  int attribute(CUdevice_attribute which) const;
+
+  void* allocate(std::size_t bytes, CUstream stream);
+  void free(void* data, std::size_t bytes, CUstream stream) noexcept;
+
+  CUevent take_event();
+  void return_event(CUevent event) noexcept;
+
+  /// Where kernels report a bad index: host memory that the GPU can write.
+  device::Report* report() const { return report_; }
+  void throw_reported();
+
+ private:
+  bool open_peer(Gpu& peer);
+
+  int index_, ordinal_;
+  CUdevice device_ = 0;
+  CUcontext context_ = nullptr;
+  int architecture_ = 0;
+  std::size_t capacity_ = 0;
+  CUmemoryPool pool_ = nullptr;
+  MemoryCounter counter_;
+  device::Report* report_ = nullptr;
+  std::optional<CudaStream> compute_, communication_;
+  std::mutex mutex_;  // guards the spare events and the report
+  std::vector<CUevent> spare_events_;
+  std::mutex peers_mutex_;
+  std::map<int, bool> peers_;
+};
+
+/// Makes a device current for this thread, and afterwards puts back what the host program had.
+class Current {
+ public:
+  explicit Current(const Gpu& gpu) noexcept;
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current();
+
+  /// The innermost scope's device, or null.
+  static const Gpu* device();
+
+ private:
+  const Gpu* outer_;
+  CUcontext restore_ = nullptr;
+  bool switched_ = false;
+};
+
+}  // namespace cuda
+
+class Event {
+ public:
+  explicit Event(CudaStream& on) : stream(on), handle(on.gpu().take_event()) {}
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event() { stream.gpu().return_event(handle); }
+
+  CudaStream& stream;
+  CUevent handle;
+};
+
+}  // namespace ferry::kernels

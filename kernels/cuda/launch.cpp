@@ -1,0 +1,86 @@
+#include "kernels/cuda/launch.h"
+
+#include <cstdlib>
+#include <limits>
+#include <mutex>
+#include <shared_mutex>
+#include <unordered_map>
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/immortal.h"
+#include "kernels/settings.h"
+
+namespace ferry::kernels::cuda {
+namespace {
+
+struct LoadedKernels {
+  std::shared_mutex mutex;
+  std::array<std::unordered_map<std::string, Kernel>, kMaxDevices> by_gpu;
+};
+
+thread_local std::uint64_t launches = 0;
+
+}  // namespace
+
+Kernel load_kernel(CudaStream& stream, const std::string& key, const std::function<KernelSource()>& source) {
+  static auto& loaded = immortal<LoadedKernels>();
+  const Gpu& gpu = stream.gpu();
+  auto& kernels = loaded.by_gpu[gpu.ordinal()];
+  {
+    const std::shared_lock lock(loaded.mutex);
+    if (const auto found = kernels.find(key); found != kernels.end()) return found->second;
+  }
+  // No lock is held while compiling, so other threads go on. Two that want one new kernel both compile it.
+  const Cubin cubin = compile_cached(source(), gpu.architecture(), settings().cache_directory);
+  const Current current(gpu);
+  const std::lock_guard lock(loaded.mutex);
+  if (const auto found = kernels.find(key); found != kernels.end()) return found->second;
+  CUmodule module = nullptr;
+  Kernel kernel = nullptr;
+  check(driver().cuModuleLoadData(&module, cubin.image.data()), "loading a kernel");
+  check(driver().cuModuleGetFunction(&kernel, module, cubin.symbol.c_str()), "loading a kernel");
+  return kernels[key] = kernel;
+}
+
+Kernel load_kernel(CudaStream& stream, std::string_view file, const std::string& entry) {
+  return load_kernel(stream, entry, [&] { return written_kernel(file, entry); });
+}
+
+void Words::add_loop(const Loop& loop, int64_t width) {
+  add(loop.count() / width);
+  for (std::size_t d = 0; d < loop.rank(); ++d) add(d == 0 ? loop.sizes[0] / width : loop.sizes[d]);
+  for (const Strides& strides : loop.strides) {
+    for (const int64_t stride : strides) add(stride);
+  }
+}
+
+void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments) {
+  if (grid.x == 0 || grid.y == 0) return;
+  if (grid.x > std::numeric_limits<int>::max() || grid.y > std::numeric_limits<std::uint16_t>::max()) {
+    fail("launch", "a grid of ", grid.x, " x ", grid.y, " blocks is more than a GPU takes; split the tensor");
+  }
+  const Current current(stream.gpu());
+  stream.maybe_stall();
+  ++launches;
+  check(driver().cuLaunchKernel(kernel, grid.x, grid.y, 1, block.x, block.y, 1, 0, stream.handle(), arguments, nullptr),
+        "launching a kernel");
+}
+
+std::uint64_t launch_count() { return launches; }
+
+const char* index_type(std::initializer_list<const Loop*> loops) {
+  constexpr int64_t kLimit = int64_t{1} << 30;  // leaves room for threads that step past the end
+  int64_t reach = 0;
+  for (const Loop* loop : loops) {
+    int64_t furthest = loop->count();
+    for (const Strides& strides : loop->strides) {
+      int64_t offset = 0;
+      for (std::size_t d = 0; d < loop->rank(); ++d) offset += (loop->sizes[d] - 1) * std::abs(strides[d]);
+      furthest = std::max(furthest, offset);
+    }
+    reach += furthest;
+  }
+  return reach < kLimit ? "i32" : "i64";
+}
+
+}  // namespace ferry::kernels::cuda

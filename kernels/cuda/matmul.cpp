@@ -1,0 +1,208 @@
+// Products by cuBLASLt. It stores matrices by columns, so it is asked for out^T = b^T a^T. Descriptors and the choice
+// of algorithm are kept for each shape: making them costs more than a small product.
+#include "kernels/matmul.h"
+
+#include <cublasLt.h>
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/immortal.h"
+#include "kernels/map.h"
+
+namespace ferry::kernels {
+namespace {
+
+constexpr std::uint64_t kWorkspace = 32 << 20;
+constexpr std::size_t kMostPlans = 4096;
+
+struct CublasLt {
+  Library library{"cuBLASLt", cuda::toolkit_files("cublasLt"),
+                  "install the CUDA toolkit, or add its lib folder to LD_LIBRARY_PATH"};
+  FERRY_IMPORT(cublasLtCreate);
+  FERRY_IMPORT(cublasLtGetStatusString);
+  FERRY_IMPORT(cublasLtMatmul);
+  FERRY_IMPORT(cublasLtMatmulAlgoGetHeuristic);
+  FERRY_IMPORT(cublasLtMatmulDescCreate);
+  FERRY_IMPORT(cublasLtMatmulDescDestroy);
+  FERRY_IMPORT(cublasLtMatmulDescSetAttribute);
+  FERRY_IMPORT(cublasLtMatmulPreferenceCreate);
+  FERRY_IMPORT(cublasLtMatmulPreferenceDestroy);
+  FERRY_IMPORT(cublasLtMatmulPreferenceSetAttribute);
+  FERRY_IMPORT(cublasLtMatrixLayoutCreate);
+  FERRY_IMPORT(cublasLtMatrixLayoutDestroy);
+  FERRY_IMPORT(cublasLtMatrixLayoutSetAttribute);
+};
+
+const CublasLt& lt() {
+  static const CublasLt& loaded = immortal<CublasLt>();
+  return loaded;
+}
+
+void check(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("matmul", "cuBLASLt failed: ", lt().cublasLtGetStatusString(status));
+}
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
+
+template <class Handle, class Attribute, class Value>
+void set(cublasStatus_t (*setter)(Handle, Attribute, const void*, std::size_t), const Owned<Handle>& handle,
+         Attribute attribute, Value value) {
+  check(setter(handle.get(), attribute, &value, sizeof(Value)));
+}
+
+cudaDataType_t data_type(DType dtype) {
+  if (dtype == f64) return CUDA_R_64F;
+  if (dtype == f32) return CUDA_R_32F;
+  return dtype == bf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+/// One operand as cuBLASLt sees it.
+struct Matrix {
+  int64_t rows, columns, leading, batch_stride;
+  std::uint32_t alignment;  // its heuristics assume 256 bytes unless told, and views break that
+  bool transposed;
+
+  auto operator<=>(const Matrix&) const = default;
+};
+
+std::uint32_t alignment_of(const void* data, std::size_t batch_bytes = 0) {
+  const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(data) | batch_bytes | 256;
+  return static_cast<std::uint32_t>(bits & -bits);
+}
+
+Matrix describe(const Buffer& buffer, bool transposed, int64_t leading) {
+  const int64_t batch_stride = buffer.shape[0] == 1 ? 0 : buffer.strides[0];
+  return {buffer.shape[transposed ? 1 : 2],
+          buffer.shape[transposed ? 2 : 1],
+          leading,
+          batch_stride,
+          alignment_of(buffer.data, batch_stride * itemsize(buffer.dtype)),
+          transposed};
+}
+
+struct Problem {
+  DType dtype;
+  int64_t batch;
+  Matrix left, right, out;
+  bool bias;
+
+  auto operator<=>(const Problem&) const = default;
+};
+
+Owned<cublasLtMatrixLayout_t> make_layout(const Problem& problem, const Matrix& matrix) {
+  cublasLtMatrixLayout_t made = nullptr;
+  check(lt().cublasLtMatrixLayoutCreate(&made, data_type(problem.dtype), matrix.rows, matrix.columns, matrix.leading));
+  Owned<cublasLtMatrixLayout_t> layout(made, lt().cublasLtMatrixLayoutDestroy);
+  const auto setter = lt().cublasLtMatrixLayoutSetAttribute;
+  set(setter, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<std::int32_t>(problem.batch));
+  set(setter, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
+  return layout;
+}
+
+Owned<cublasLtMatmulDesc_t> make_operation(const Problem& problem) {
+  cublasLtMatmulDesc_t made = nullptr;
+  check(lt().cublasLtMatmulDescCreate(&made, problem.dtype == f64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+                                      data_type(wide(problem.dtype))));
+  Owned<cublasLtMatmulDesc_t> operation(made, lt().cublasLtMatmulDescDestroy);
+  const auto setter = lt().cublasLtMatmulDescSetAttribute;
+  set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA, problem.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB, problem.right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (problem.bias) set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  return operation;
+}
+
+class Plan {
+ public:
+  Plan(cublasLtHandle_t handle, const Problem& problem)
+      : operation_(make_operation(problem)),
+        left_(make_layout(problem, problem.left)),
+        right_(make_layout(problem, problem.right)),
+        out_(make_layout(problem, problem.out)) {
+    cublasLtMatmulPreference_t made = nullptr;
+    check(lt().cublasLtMatmulPreferenceCreate(&made));
+    const Owned<cublasLtMatmulPreference_t> preference(made, lt().cublasLtMatmulPreferenceDestroy);
+    const auto setter = lt().cublasLtMatmulPreferenceSetAttribute;
+    set(setter, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspace);
+    set(setter, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.left.alignment);
+    set(setter, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.right.alignment);
+    set(setter, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.out.alignment);
+    set(setter, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment);
+    if (problem.dtype != wide(problem.dtype)) {  // partial sums must not be rounded to a half type
+      set(setter, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+    }
+    int count = 0;
+    status_ = lt().cublasLtMatmulAlgoGetHeuristic(handle, operation_.get(), left_.get(), right_.get(), out_.get(),
+                                                  out_.get(), preference.get(), 1, &choice_, &count);
+    if (status_ == CUBLAS_STATUS_SUCCESS && count == 0) status_ = CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+
+  bool supported() const { return status_ == CUBLAS_STATUS_SUCCESS; }
+
+  template <class T>
+  void run(cublasLtHandle_t handle, CudaStream& stream, const void* left, const void* right, void* out,
+           const void* bias, T beta) {
+    check(status_);
+    if (bias != nullptr) {
+      set(lt().cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, stream.checked(bias));
+    }
+    const Scratch workspace(stream, choice_.workspaceSize);
+    const T alpha = 1;
+    stream.maybe_stall();
+    check(lt().cublasLtMatmul(handle, operation_.get(), &alpha, stream.checked(left), left_.get(),
+                              stream.checked(right), right_.get(), &beta, out, out_.get(), stream.checked(out),
+                              out_.get(), &choice_.algo, workspace.data(), choice_.workspaceSize, stream.handle()));
+  }
+
+ private:
+  Owned<cublasLtMatmulDesc_t> operation_;
+  Owned<cublasLtMatrixLayout_t> left_, right_, out_;
+  cublasLtMatmulHeuristicResult_t choice_{};
+  cublasStatus_t status_;
+};
+
+/// Each device has its own handle and plans, so none is ever used on another.
+struct DevicePlans {
+  std::mutex mutex;
+  cublasLtHandle_t handle = nullptr;
+  std::map<Problem, Plan> plans;
+
+  Plan& plan(const Problem& problem) {
+    if (handle == nullptr) check(lt().cublasLtCreate(&handle));
+    if (plans.size() > kMostPlans) plans.clear();
+    return plans.try_emplace(problem, handle, problem).first->second;
+  }
+};
+
+}  // namespace
+
+void matmul(CudaStream& stream, const Product& product) {
+  const Buffer& out = product.out;
+  const BlasMatrix a(stream, product.a, out.dtype), b(stream, product.b, out.dtype);
+  Problem problem{out.dtype,
+                  out.shape[0],
+                  describe(b.buffer, b.transposed, b.leading),
+                  describe(a.buffer, a.transposed, a.leading),
+                  describe(out, false, out.shape[2]),
+                  product.bias != nullptr && alignment_of(product.bias) >= 16};
+
+  static auto& devices = immortal<std::array<DevicePlans, kMaxDevices>>();
+  DevicePlans& device = devices[stream.gpu().index()];
+  const cuda::Current current(stream.gpu());
+  const std::lock_guard lock(device.mutex);
+  if (problem.bias && !device.plan(problem).supported()) problem.bias = false;
+  // A bias that no algorithm will add is written first, and the product added to it.
+  const bool prefill = product.bias != nullptr && !problem.bias;
+  if (prefill) copy(stream, dense_buffer(const_cast<void*>(product.bias), out.dtype, {out.shape[2]}), out);
+  const auto run = [&](auto beta) {
+    device.plan(problem).run(device.handle, stream, b.buffer.data, a.buffer.data, out.data,
+                             problem.bias ? product.bias : nullptr, beta);
+  };
+  out.dtype == f64 ? run(prefill ? 1.0 : 0.0) : run(prefill ? 1.0F : 0.0F);
+}
+
+}  // namespace ferry::kernels

@@ -1,0 +1,78 @@
+#include <algorithm>
+#include <bit>
+
+#include "kernels/cuda/codegen.h"
+#include "kernels/map.h"
+
+namespace ferry::kernels {
+namespace {
+
+constexpr int64_t kThreads = 256, kUnroll = 4;
+// Enough blocks for several waves on a large GPU. It is a constant so that results are the same on all of them.
+constexpr int64_t kWantedBlocks = 4096;
+constexpr int64_t kLeastSteps = 4 * kUnroll;  // for each thread, before a reduction is split over blocks
+
+int64_t threads_for(int64_t count, int64_t most) {
+  return std::min(static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count))), most);
+}
+
+/// How threads are laid over the outputs and their terms. See reduce.cuh.
+struct Plan {
+  explicit Plan(const Mapping& mapping)
+      : loops(reduction_loops(mapping)),
+        by_columns(loops.innermost_is_kept),
+        body(mapping, by_columns ? loops.kept : loops.reduced, by_columns ? &loops.reduced : &loops.kept) {
+    const int64_t outputs = loops.kept.count() / (by_columns ? body.width() : 1);
+    const int64_t terms = loops.reduced.count() / (by_columns ? 1 : body.width());
+    lanes = threads_for(ceil_div(terms, kUnroll), by_columns ? kThreads / threads_for(outputs, 32) : kThreads);
+    blocks = ceil_div(outputs, kThreads / lanes);
+    if (blocks < kWantedBlocks / 4)
+      splits = std::clamp<int64_t>(terms / (lanes * kLeastSteps), 1, kWantedBlocks / blocks);
+  }
+
+  void launch(CudaStream& stream, Fold fold, double divisor, int64_t grid_splits, int64_t split_stride) const {
+    static constexpr std::array kFolds{"Fold::sum", "Fold::prod", "Fold::min", "Fold::max"};
+    cuda::Words parameters;
+    body.add_operands(stream, parameters);
+    parameters.add_loop(loops.kept, by_columns ? body.width() : 1);
+    parameters.add_loop(loops.reduced, by_columns ? 1 : body.width());
+    parameters.add(split_stride);
+    parameters.add(divisor);
+    const auto entry = cuda::instance("reduce", "Body", kFolds.at(static_cast<std::size_t>(fold)),
+                                      cuda::index_type({&loops.kept, &loops.reduced}), loops.kept.rank(),
+                                      loops.reduced.rank(), by_columns, body.width(), kUnroll);
+    const auto block = by_columns ? cuda::Extent{kThreads / lanes, lanes} : cuda::Extent{lanes, kThreads / lanes};
+    cuda::launch(stream, body.load(stream, "reduce.cuh", entry), {blocks, grid_splits}, block, parameters);
+  }
+
+  ReductionLoops loops;
+  bool by_columns;
+  cuda::Body body;
+  int64_t lanes = 1, blocks = 1, splits = 1;
+};
+
+}  // namespace
+
+void map_reduce(CudaStream& stream, const Mapping& mapping, Fold fold, double divisor) {
+  const Shape& shape = mapping.outputs.front().shape;
+  if (numel(shape) == 0) return;
+  const Plan plan(mapping);
+  if (plan.splits == 1) return plan.launch(stream, fold, divisor, 1, 0);
+
+  // Each split writes its own wide partial results and a second launch folds them. Atomics would not repeat to the bit.
+  const auto results = static_cast<int64_t>(mapping.outputs.size());
+  Shape stacked = shape;
+  stacked.insert(stacked.begin(), plan.splits);
+  const Scratch scratch(stream, results * numel(stacked) * itemsize(mapping.compute));
+  Mapping first = mapping;
+  Mapping second{&Program::identity(static_cast<int>(results)), mapping.compute, stacked, {}, mapping.outputs};
+  for (int64_t r = 0; r < results; ++r) {
+    void* partials = Buffer{scratch.data(), mapping.compute}.at(r * numel(stacked));
+    first.outputs[r] = dense_buffer(partials, mapping.compute, shape);
+    second.inputs.push_back({.buffer = dense_buffer(partials, mapping.compute, stacked)});
+  }
+  Plan(first).launch(stream, fold, 1, plan.splits, numel(shape));
+  Plan(second).launch(stream, fold, divisor, 1, 0);
+}
+
+}  // namespace ferry::kernels

@@ -1,0 +1,50 @@
+#include "kernels/softmax.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/launch.h"
+
+namespace ferry::kernels {
+namespace {
+
+constexpr int64_t kPacksPerThread = 4, kMostThreads = 1024;
+
+/// A power of two of threads shares each row, and a block takes as many rows as make 128 threads.
+struct RowLaunch {
+  RowLaunch(const Rows& x, const void* out) : width(static_cast<int64_t>(16 / itemsize(x.dtype))) {
+    if (x.columns % width != 0 || !cuda::aligned(x.data, 16) || !cuda::aligned(out, 16)) width = 1;
+    const auto wanted =
+        static_cast<int64_t>(std::bit_ceil<std::uint64_t>(ceil_div(x.columns, width * kPacksPerThread)));
+    in_registers = wanted <= kMostThreads;
+    block.x = in_registers ? wanted : kMostThreads / 2;
+    block.y = std::max<int64_t>(128 / block.x, 1);
+    grid.x = ceil_div(x.rows, block.y);
+  }
+
+  int64_t width;
+  bool in_registers;
+  cuda::Extent grid, block;
+};
+
+}  // namespace
+
+void softmax(CudaStream& stream, const Rows& x, void* out, bool log) {
+  const RowLaunch rows(x, out);
+  const auto entry =
+      cuda::instance(rows.in_registers ? "softmax_short" : "softmax_long", x.dtype, rows.width, kPacksPerThread, log);
+  cuda::launch(stream, cuda::load_kernel(stream, "softmax.cuh", entry), rows.grid, rows.block, x.data, out, x.rows,
+               x.columns);
+}
+
+void cross_entropy(CudaStream& stream, const Rows& logits, const int64_t* labels, int64_t ignored,
+                   const CrossEntropyRows& out) {
+  const RowLaunch rows(logits, nullptr);
+  const auto entry = cuda::instance("cross_entropy", logits.dtype, rows.width, kPacksPerThread);
+  cuda::launch(stream, cuda::load_kernel(stream, "softmax.cuh", entry), rows.grid, rows.block, logits.data, labels,
+               out.loss, out.log_sum, out.peak, logits.rows, logits.columns, ignored,
+               device::Reporter{stream.gpu().report(), "cross_entropy"});
+}
+
+}  // namespace ferry::kernels

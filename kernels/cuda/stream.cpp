@@ -1,0 +1,88 @@
+#include "kernels/cuda/stream.h"
+
+#include <random>
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/strict.h"
+#include "kernels/settings.h"
+
+namespace ferry::kernels {
+
+using cuda::check;
+using cuda::Current;
+using cuda::device_pointer;
+using cuda::driver;
+
+CudaStream::CudaStream(cuda::Gpu& gpu, bool urgent)
+    : Stream(gpu), gpu_(gpu), strict_(settings().strict), random_delays_(settings().random_delays) {
+  const Current current(gpu);
+  check(driver().cuStreamCreateWithPriority(&handle_, CU_STREAM_NON_BLOCKING, urgent ? -1 : 0), "making a stream");
+}
+
+CUstream CudaStream::handle() const {
+  if (strict_) cuda::strict::check_current(gpu_);
+  return handle_;
+}
+
+void CudaStream::check_address(const void* data) const { cuda::strict::check_address(gpu_, data); }
+
+void* CudaStream::allocate(std::size_t bytes) {
+  const Current current(gpu_);
+  void* data = gpu_.allocate(bytes, handle_);
+  if (strict_) cuda::strict::allocated(gpu_, data, bytes);
+  return data;
+}
+
+void CudaStream::free(void* data, std::size_t bytes) noexcept {
+  if (strict_) cuda::strict::freed(data);
+  const Current current(gpu_);
+  gpu_.free(data, bytes, handle_);
+}
+
+void CudaStream::copy_bytes(void* to, const void* from, std::size_t bytes, Direction direction) {
+  if (bytes > 0) {
+    const Current current(gpu_);
+    if (direction != Direction::to_host) checked(to);
+    if (direction != Direction::from_host) checked(from);
+    maybe_stall();
+    // The driver has taken what it needs from pageable host memory by the time this returns.
+    check(driver().cuMemcpyAsync(device_pointer(to), device_pointer(from), bytes, handle_), "copying memory");
+  }
+  if (direction == Direction::to_host) synchronize();
+}
+
+Fence CudaStream::record() {
+  const Current current(gpu_);
+  auto event = std::make_shared<const Event>(*this);
+  check(driver().cuEventRecord(event->handle, handle_), "recording an event");
+  return event;
+}
+
+void CudaStream::wait(const Fence& fence) {
+  if (fence == nullptr || &fence->stream == this) return;
+  const Current current(gpu_);
+  check(driver().cuStreamWaitEvent(handle_, fence->handle, 0), "waiting for an event");
+}
+
+void CudaStream::synchronize() {
+  const Current current(gpu_);
+  check(driver().cuStreamSynchronize(handle_), "waiting for the GPU");
+  gpu_.throw_reported();
+}
+
+void CudaStream::stall(int microseconds) {
+  const Current current(gpu_);
+  const cuda::Kernel kernel = cuda::load_kernel(*this, "stall.cuh", "stall");
+  long long nanoseconds = 1000LL * microseconds;
+  void* argument = &nanoseconds;
+  check(driver().cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, handle_, &argument, nullptr), "stalling a stream");
+}
+
+void CudaStream::maybe_stall() {
+  if (!random_delays_) return;
+  thread_local std::minstd_rand random;
+  if (random() % 8 == 0) stall(static_cast<int>(random() % 300));
+}
+
+}  // namespace ferry::kernels

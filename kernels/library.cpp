@@ -1,0 +1,32 @@
+#include "kernels/library.h"
+
+#include <dlfcn.h>
+
+#include <utility>
+
+#include "kernels/fail.h"
+
+namespace ferry::kernels {
+
+Library::Library(std::string name, const std::vector<std::string>& files, std::string advice)
+    : name_(std::move(name)), advice_(std::move(advice)) {
+  std::string reason;
+  for (const std::string& file : files) {
+    handle_ = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    shared_with_host_ = handle_ != nullptr;
+    if (handle_ == nullptr) handle_ = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (handle_ != nullptr) return;
+    if (const char* said = dlerror(); said != nullptr && reason.empty()) reason = said;
+  }
+  throw Error(concat(name_, " could not be loaded (", reason, "); ", advice_));
+}
+
+void* Library::find(const char* symbol) const { return dlsym(handle_, symbol); }
+
+void* Library::require(const char* symbol) const {
+  void* address = find(symbol);
+  if (address == nullptr) throw Error(concat(name_, " is too old: it has no ", symbol, "; ", advice_));
+  return address;
+}
+
+}  // namespace ferry::kernels

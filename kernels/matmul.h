@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "kernels/backend.h"
+#include "kernels/buffer.h"
+
+namespace ferry::kernels {
+
+/// out[batch, m, n] = a[batch, m, k] x b[batch, k, n] + bias[n], in one floating dtype, accumulated wide.
+/// `a` and `b` may have any layout; `out` and `bias` are dense; no size is zero.
+struct Product {
+  Buffer a, b, out;
+  const void* bias = nullptr;
+};
+
+void matmul(CpuStream& stream, const Product& product);
+void matmul(CudaStream& stream, const Product& product);
+
+/// A batch of row-major matrices as BLAS takes it: copied if its layout or dtype will not do.
+class BlasMatrix {
+ public:
+  BlasMatrix(Stream& stream, const Buffer& matrices, DType dtype);
+
+  Buffer buffer;
+  bool transposed = false;  // whether it is stored by columns
+  int64_t leading = 0;      // the step between stored rows or columns
+
+ private:
+  std::optional<Scratch> copy_;
+};
+
+}  // namespace ferry::kernels

@@ -1,0 +1,380 @@
+// Element types and the math on one element. The CPU back end includes this file and NVRTC gets it as a string,
+// so on the device it includes nothing.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include <cmath>
+#endif
+
+// Every function that a pointwise program can call, with its number of arguments.
+// clang-format off
+#define FERRY_SCALAR_FUNCTIONS(X)                                                                              \
+  X(neg, 1) X(abs, 1) X(sign, 1) X(floor, 1) X(ceil, 1) X(round, 1) X(trunc, 1) X(sqrt, 1) X(rsqrt, 1)         \
+  X(exp, 1) X(expm1, 1) X(log, 1) X(log1p, 1) X(sin, 1) X(cos, 1) X(tan, 1) X(asin, 1) X(acos, 1) X(tanh, 1)   \
+  X(sigmoid, 1) X(relu, 1) X(erf, 1) X(erfc, 1)                                                                \
+  X(add, 2) X(sub, 2) X(mul, 2) X(div, 2) X(floor_divide, 2) X(remainder, 2) X(pow, 2) X(atan2, 2) X(chain, 2) \
+  X(maximum, 2) X(minimum, 2) X(eq, 2) X(ne, 2) X(lt, 2) X(le, 2) X(logical_and, 2) X(logical_or, 2)           \
+  X(where, 3)
+// clang-format on
+
+namespace ferry::scalar {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+using f32 = float;
+using f64 = double;
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+template <class A, class B>
+inline constexpr bool kSame = false;
+template <class A>
+inline constexpr bool kSame<A, A> = true;
+template <class T>
+inline constexpr bool kHalf = kSame<T, f16> || kSame<T, bf16>;
+template <class T>
+inline constexpr bool kReal = kSame<T, f32> || kSame<T, f64>;
+
+template <bool First, class A, class B>
+struct Choice {
+  using type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using type = B;
+};
+template <bool First, class A, class B>
+using Choose = typename Choice<First, A, B>::type;
+
+/// The type that elements of `T` are computed in.
+template <class T>
+using Wide = Choose<kReal<T>, T, Choose<kHalf<T>, f32, i64>>;
+
+/// What a long running sum of `T` is kept in: in f32 it would lose the small terms.
+template <class T>
+using Total = Choose<kReal<Wide<T>>, f64, i64>;
+
+// ---- Conversions
+
+#ifdef __CUDA_ARCH__
+inline u32 bits_of(f32 x) { return __float_as_uint(x); }
+inline f32 from_bits(u32 bits) { return __uint_as_float(bits); }
+
+inline f32 widen(f16 x) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+inline f16 to_f16(f32 x) {
+  f16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+}
+#else
+inline u32 bits_of(f32 x) { return __builtin_bit_cast(u32, x); }
+inline f32 from_bits(u32 bits) { return __builtin_bit_cast(f32, bits); }
+
+inline f32 widen(f16 x) {
+  const u32 sign = (x.bits & 0x8000U) << 16;
+  const u32 shifted = (x.bits & 0x7FFFU) << 13;
+  // Scaling by 2^112 moves the exponent to f32's bias, and normalises subnormals on the way.
+  const u32 finite = bits_of(from_bits(shifted) * 0x1p112F);
+  return from_bits(sign | (shifted >= (0x7C00U << 13) ? shifted | 0x7F800000U : finite));
+}
+
+inline f16 to_f16(f32 x) {
+  const u32 sign = (bits_of(x) >> 16) & 0x8000U;
+  const u32 size = bits_of(x) & 0x7FFFFFFFU;
+  // Adding 0.5 leaves units of 2^-24, f16's subnormal step, in the low bits, rounded by the hardware.
+  const u32 subnormal = bits_of(from_bits(size) + 0.5F) - bits_of(0.5F);
+  const u32 normal = (size - (112U << 23) + 0xFFFU + ((size >> 13) & 1U)) >> 13;
+  const u32 special = size > 0x7F800000U ? 0x7E00U : 0x7C00U;
+  const u32 finite = size < bits_of(0x1p-14F) ? subnormal : normal;
+  return {static_cast<u16>(sign | (size >= bits_of(0x1p16F) ? special : finite))};
+}
+#endif
+
+inline f32 widen(bf16 x) { return from_bits(static_cast<u32>(x.bits) << 16); }
+
+inline bf16 to_bf16(f32 x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  bf16 narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+#else
+  const u32 bits = bits_of(x);
+  return {static_cast<u16>(x != x ? 0x7FFFU : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16)};
+#endif
+}
+
+/// Converts between any two element types. Floats round to nearest even (a half by way of f32); to an integer they
+/// truncate, with NaN as 0 and values beyond i64 held at its ends; a narrower integer wraps.
+template <class To, class From>
+inline To convert(From x) {
+  if constexpr (kSame<To, From>) {
+    return x;
+  } else if constexpr (kHalf<From>) {
+    return convert<To>(widen(x));
+  } else if constexpr (kSame<To, f16>) {
+    return to_f16(static_cast<f32>(x));
+  } else if constexpr (kSame<To, bf16>) {
+    return to_bf16(static_cast<f32>(x));
+  } else if constexpr (kSame<To, bool>) {
+    return x != 0;
+  } else if constexpr (kReal<From> && !kReal<To>) {
+    constexpr i64 kLargest = 0x7FFFFFFFFFFFFFFF;
+    if (x >= From(0x1p63)) return static_cast<To>(kLargest);
+    if (x < From(-0x1p63)) return static_cast<To>(-kLargest - 1);
+    return x != x ? To(0) : static_cast<To>(static_cast<i64>(x));
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+template <class T>
+inline T infinity() {
+  return static_cast<T>(from_bits(0x7F800000U));
+}
+
+// ---- Functions of f32, f64 and i64. Integers wrap on overflow; truth is 1 or 0.
+
+// A function of the C math library. Integers reach it only through a formula that asks for them, by way of f64.
+#define FERRY_C_MATH(name)               \
+  template <class T>                     \
+  inline T name(T x) {                   \
+    if constexpr (kSame<T, f32>) {       \
+      return ::name##f(x);               \
+    } else {                             \
+      return convert<T>(::name(f64(x))); \
+    }                                    \
+  }
+FERRY_C_MATH(sqrt)
+FERRY_C_MATH(exp)
+FERRY_C_MATH(expm1)
+FERRY_C_MATH(log)
+FERRY_C_MATH(log1p)
+FERRY_C_MATH(sin)
+FERRY_C_MATH(cos)
+FERRY_C_MATH(tan)
+FERRY_C_MATH(asin)
+FERRY_C_MATH(acos)
+FERRY_C_MATH(tanh)
+FERRY_C_MATH(erf)
+FERRY_C_MATH(erfc)
+#undef FERRY_C_MATH
+
+#define FERRY_ROUNDING(name, c_name)                \
+  inline f32 name(f32 x) { return ::c_name##f(x); } \
+  inline f64 name(f64 x) { return ::c_name(x); }    \
+  inline i64 name(i64 x) { return x; }
+FERRY_ROUNDING(floor, floor)
+FERRY_ROUNDING(ceil, ceil)
+FERRY_ROUNDING(trunc, trunc)
+FERRY_ROUNDING(round, rint)  // ties go to the even neighbour
+#undef FERRY_ROUNDING
+
+#define FERRY_WRAPPING(name, symbol)               \
+  template <class T>                               \
+  inline T name(T a, T b) {                        \
+    if constexpr (kReal<T>) {                      \
+      return a symbol b;                           \
+    } else {                                       \
+      return static_cast<T>(u64(a) symbol u64(b)); \
+    }                                              \
+  }
+FERRY_WRAPPING(add, +)
+FERRY_WRAPPING(sub, -)
+FERRY_WRAPPING(mul, *)
+#undef FERRY_WRAPPING
+
+template <class T>
+inline T neg(T x) {
+  return mul(T(-1), x);
+}
+
+template <class T>
+inline T abs(T x) {
+  return x < 0 ? neg(x) : x + T(0);  // adding zero turns -0 into 0
+}
+
+template <class T>
+inline T sign(T x) {
+  return static_cast<T>((x > 0) - (x < 0));
+}
+
+/// An integer divided by zero gives 0: a kernel has no way to throw, and must not trap.
+template <class T>
+inline T div(T a, T b) {
+  if constexpr (!kReal<T>) {
+    if (b == 0 || b == -1) return mul(a, b);
+  }
+  return a / b;
+}
+
+/// What is left of a truncating division; it has the sign of `a`.
+template <class T>
+inline T leftover(T a, T b) {
+  if constexpr (kReal<T>) {
+    return static_cast<T>(::fmod(f64(a), f64(b)));
+  } else {
+    return b == 0 || b == -1 ? 0 : a % b;
+  }
+}
+
+/// Has the sign of `b`, as in Python.
+template <class T>
+inline T remainder(T a, T b) {
+  const T left = leftover(a, b);
+  return left != 0 && (left < 0) != (b < 0) ? left + b : left;
+}
+
+template <class T>
+inline T floor_divide(T a, T b) {
+  if (b == 0) return div(a, b);
+  const T left = leftover(a, b);
+  return round(div(a - left, b)) - T(left != 0 && (left < 0) != (b < 0));
+}
+
+template <class T>
+inline T rsqrt(T x) {
+  return div(T(1), sqrt(x));
+}
+
+template <class T>
+inline T sigmoid(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kSame<T, f32>) return __fdividef(1.0F, 1.0F + exp(-x));  // within 2 ulp, and without a branch
+#endif
+  return div(T(1), add(T(1), exp(neg(x))));
+}
+
+inline f32 pow(f32 a, f32 b) { return ::powf(a, b); }
+inline f64 pow(f64 a, f64 b) { return ::pow(a, b); }
+inline i64 pow(i64 a, i64 b) {
+  if (b < 0 && a != 1 && a != -1) return 0;
+  i64 result = 1;
+  for (auto bits = static_cast<u64>(b); bits != 0; bits >>= 1, a = mul(a, a)) {
+    if ((bits & 1U) != 0) result = mul(result, a);
+  }
+  return result;
+}
+
+template <class T>
+inline T atan2(T a, T b) {
+  return convert<T>(::atan2(f64(a), f64(b)));
+}
+
+/// One link of the chain rule: a zero gradient stays zero, even where the local derivative is infinite or NaN.
+template <class T>
+inline T chain(T gradient, T derivative) {
+  const T product = mul(gradient, derivative);
+  return gradient == 0 ? T(0) : product;
+}
+
+/// NaN wins, on either side.
+template <class T>
+inline T maximum(T a, T b) {
+  return (a > b) | (a != a) ? a : b;
+}
+
+template <class T>
+inline T minimum(T a, T b) {
+  return (a < b) | (a != a) ? a : b;
+}
+
+template <class T>
+inline T relu(T x) {
+  return x <= 0 ? T(0) : x;
+}
+
+#define FERRY_PREDICATE(name, test) \
+  template <class T>                \
+  inline T name(T a, T b) {         \
+    return (test) ? T(1) : T(0);    \
+  }
+FERRY_PREDICATE(eq, a == b)
+FERRY_PREDICATE(ne, a != b)
+FERRY_PREDICATE(lt, a < b)
+FERRY_PREDICATE(le, a <= b)
+FERRY_PREDICATE(logical_and, (a != 0) & (b != 0))
+FERRY_PREDICATE(logical_or, (a != 0) | (b != 0))
+#undef FERRY_PREDICATE
+
+template <class T>
+inline T where(T condition, T a, T b) {
+  return condition != 0 ? a : b;
+}
+
+// ---- Reductions
+
+enum class Fold : u8 { sum, prod, min, max };
+
+template <Fold F, class T>
+inline T fold_identity() {
+  if constexpr (F == Fold::sum || F == Fold::prod) {
+    return T(F == Fold::prod);
+  } else {
+    return convert<T>(F == Fold::min ? infinity<f32>() : -infinity<f32>());
+  }
+}
+
+template <Fold F, class T>
+inline T fold(T a, T b) {
+  if constexpr (F == Fold::sum) return add(a, b);
+  if constexpr (F == Fold::prod) return mul(a, b);
+  if constexpr (F == Fold::min) return minimum(a, b);
+  if constexpr (F == Fold::max) return maximum(a, b);
+}
+
+// ---- Random numbers
+
+struct RandomBits {
+  u64 first, second;
+};
+
+/// Philox4x32-10 (Salmon et al., 2011), with the seed as the key and (element index, draw) as the counter.
+inline RandomBits philox(u64 seed, u64 draw, u64 index) {
+  u32 c0 = u32(index), c1 = u32(index >> 32), c2 = u32(draw), c3 = u32(draw >> 32);
+  u32 k0 = u32(seed), k1 = u32(seed >> 32);
+  for (int step = 0; step < 10; ++step) {
+    const u64 p0 = u64(0xD2511F53U) * c0, p1 = u64(0xCD9E8D57U) * c2;
+    c0 = u32(p1 >> 32) ^ c1 ^ k0;
+    c2 = u32(p0 >> 32) ^ c3 ^ k1;
+    c1 = u32(p1);
+    c3 = u32(p0);
+    k0 += 0x9E3779B9U;
+    k1 += 0xBB67AE85U;
+  }
+  return {u64(c0) << 32 | c1, u64(c2) << 32 | c3};
+}
+
+/// The top bits as a number in [0, 1). The f32 value is the f64 value rounded down.
+template <class T>
+inline T unit_interval(u64 bits) {
+  if constexpr (kSame<T, f32>) return f32(i32(bits >> 40)) * 0x1p-24F;
+  return static_cast<T>(f64(i64(bits >> 11)) * 0x1p-53);
+}
+
+template <class T>
+inline T uniform(u64 seed, u64 draw, u64 index) {
+  return unit_interval<T>(philox(seed, draw, index).first);
+}
+
+/// The Box-Muller transform.
+template <class T>
+inline T normal(u64 seed, u64 draw, u64 index) {
+  const RandomBits bits = philox(seed, draw, index);
+  const T radius = sqrt(T(-2) * log(T(1) - unit_interval<T>(bits.first)));
+  return radius * cos(static_cast<T>(6.283185307179586) * unit_interval<T>(bits.second));
+}
+
+}  // namespace ferry::scalar

@@ -1,0 +1,56 @@
+#include "kernels/settings.h"
+
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+
+#include "kernels/backend.h"
+#include "kernels/fail.h"
+#include "kernels/immortal.h"
+
+namespace ferry::kernels {
+namespace {
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+int count(const char* name, int largest) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return 0;
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || value < 0 || value > largest) {
+    fail(name, "the value is \"", text, "\"; set it to a whole number from 0 to ", largest, ", or unset it");
+  }
+  return value;
+}
+
+std::string cache_directory() {
+  if (const char* chosen = std::getenv("FERRY_CACHE_DIR")) return chosen;
+  if (const auto base = variable("XDG_CACHE_HOME"); !base.empty()) return concat(base, "/ferry");
+  if (const auto home = variable("HOME"); !home.empty()) return concat(home, "/.cache/ferry");
+  return "";
+}
+
+Settings read_settings() {
+  const std::string_view strict = variable("FERRY_STRICT");
+  if (!strict.empty() && strict != "check" && strict != "delay") {
+    fail("FERRY_STRICT", "the value is \"", strict, "\"; set it to check or delay, or unset it");
+  }
+  return {.threads = count("FERRY_THREADS", 1024),
+          .virtual_gpus = count("FERRY_VIRTUAL_GPUS", kMaxDevices),
+          .strict = !strict.empty(),
+          .random_delays = strict == "delay",
+          .cache_directory = cache_directory()};
+}
+
+}  // namespace
+
+const Settings& settings() {
+  static const Settings& values = immortal<Settings>(read_settings());
+  return values;
+}
+
+}  // namespace ferry::kernels
