@@ -1,0 +1,224 @@
+// The backward pass. It runs on the calling thread, in reverse order of recording, which also fixes the order of
+// collectives. All that can be checked is checked before any gradient changes.
+#include <ferry/autograd.h>
+#include <ferry/create.h>
+#include <ferry/ops.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/history.h"
+#include "engine/tape.h"
+
+namespace ferry {
+namespace {
+
+void check_gradient(std::string_view call, std::string_view what, const Tensor& gradient, const Port& port) {
+  if (gradient.shape() == port.shape && gradient.device() == port.device) return;
+  fail(call, what, " has shape ", gradient.shape(), " on ", gradient.device(), " but belongs to a tensor of shape ",
+       port.shape, " on ", port.device, "; they must agree, so reshape it or move it with .to");
+}
+
+class Pass {
+ public:
+  /// With `targets`, only the way to them is walked and their gradients are kept; without, leaves accumulate.
+  Pass(std::string_view call, std::span<const Tensor> outputs, std::span<const Tensor> gradients,
+       std::span<const Tensor> targets)
+      : call_(call), accumulates_(targets.empty()) {
+    if (!gradients.empty() && gradients.size() != outputs.size()) {
+      fail(call, gradients.size(), " gradients were given for ", outputs.size(), " outputs; give one for each");
+    }
+    for (const Tensor& output : outputs) roots_.push_back(checked_edge(output, "the output"));
+    for (std::shared_ptr<Node>& node : reachable(roots_))
+      steps_.push_back({.sequence = node->sequence, .node = std::move(node)});
+    for (const Tensor& target : targets) {
+      if (Step* step = find(checked_edge(target, "an input"))) step->is_target = true;
+    }
+    plan();
+    for (std::size_t i = 0; i < outputs.size(); ++i) seed(outputs[i], gradients.empty() ? Tensor() : gradients[i]);
+  }
+
+  void run(bool retain_graph) {
+    for (Step& step : steps_) {
+      if (!step.wanted || step.done) continue;
+      finish_gradients(step);
+      if (step.runs) differentiate(step);
+      if (step.runs && !retain_graph) step.node->release();
+      if (!step.is_target) step.grads.clear();
+    }
+    // Even if it saved nothing: a second backward of one loss would silently double the gradients.
+    for (const Edge& root : roots_) root.node->spent = root.node->spent || (!retain_graph && root.node->op != nullptr);
+  }
+
+  bool reaches(const Tensor& target) { return find(edge_of(target)) != nullptr; }
+
+  /// Undefined if the outputs do not depend on `target`.
+  Tensor gradient_of(const Tensor& target) {
+    if (!reaches(target)) return {};
+    const Tensor& gradient = find(edge_of(target))->grads[edge_of(target).output];
+    return gradient.defined() ? gradient : zeros_like(target);
+  }
+
+ private:
+  struct Step {
+    std::uint64_t sequence = 0;
+    std::shared_ptr<Node> node;
+    Tensors grads = {};  // for each output
+    int awaited = 0;     // edges that have yet to deliver
+    bool is_target = false, runs = false, wanted = false, done = false;
+  };
+
+  const Edge& checked_edge(const Tensor& tensor, std::string_view what) const {
+    check_defined(call_, tensor);
+    if (!tensor.requires_grad()) {
+      fail(call_, what, " (", tensor.dtype(), tensor.shape(),
+           ") does not require a gradient; make the tensors that it ",
+           "comes from with requires_grad, and compute it outside NoGrad and without detach()");
+    }
+    return edge_of(tensor);
+  }
+
+  Step* find(const Edge& edge) {
+    if (edge.node == nullptr) return nullptr;
+    const auto later = [](const Step& step, std::uint64_t sequence) { return step.sequence > sequence; };
+    const auto found = std::lower_bound(steps_.begin(), steps_.end(), edge.node->sequence, later);
+    return found != steps_.end() && found->node == edge.node ? &*found : nullptr;
+  }
+
+  void plan() {
+    for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
+      const Node& node = *step->node;
+      for (const Edge& edge : node.edges) {
+        Step* source = find(edge);
+        if (source == nullptr || !source->wanted) continue;
+        ++source->awaited;
+        step->runs = true;
+      }
+      step->wanted = step->runs || step->is_target || (accumulates_ && node.leaf != nullptr && !node.leaf->frozen);
+      if (step->wanted) step->grads.resize(node.outputs.size());
+      if (!step->runs) continue;
+      if (node.spent) {
+        fail(call_, "an earlier backward already went through ", node.name(), " and freed what it had saved; pass ",
+             "{.retain_graph = true} to that one, or detach() what is carried over from step to step");
+      }
+      check_saved(node);
+    }
+  }
+
+  void seed(const Tensor& output, Tensor gradient) {
+    if (!gradient.defined() && output.numel() != 1) {
+      fail(call_, "the output has shape ", output.shape(), " and not one element; reduce it with sum or mean, or pass ",
+           "a gradient of that shape");
+    }
+    if (!gradient.defined()) gradient = ones_like(output);
+    const Edge& edge = edge_of(output);
+    check_gradient(call_, "the given gradient", gradient, edge.node->outputs[edge.output]);
+    if (Step* step = find(edge); step->wanted) deliver(*step, edge.output, std::move(gradient));
+  }
+
+  /// A leaf may have been moved to another device or dtype since it was used.
+  static void deliver(Step& step, std::size_t output, Tensor gradient) {
+    const Port& port = step.node->outputs[output];
+    if (gradient.dtype() != port.dtype || gradient.device() != port.device)
+      gradient = gradient.to(port.device).to(port.dtype);
+    Tensor& total = step.grads[output];
+    total = total.defined() ? total + gradient : std::move(gradient);
+  }
+
+  void differentiate(Step& step) {
+    const Node& node = *step.node;
+    Needs needs;
+    SmallVector<Step*, 4> sources;
+    for (const Edge& edge : node.edges) {
+      sources.push_back(find(edge));
+      needs.push_back(sources.back() != nullptr && sources.back()->wanted);
+    }
+    if (std::any_of(step.grads.begin(), step.grads.end(), [](const Tensor& grad) { return grad.defined(); })) {
+      const Scoped running(modes().in_backward_of, node.name());
+      Tensors grads = node.op->backward(Backward(step.node, needs, step.grads));
+      for (std::size_t i = 0; i < grads.size(); ++i) {
+        if (!needs[i] || !grads[i].defined()) continue;
+        check_gradient(node.name(), "a gradient from its backward", grads[i], node.inputs[i]);
+        deliver(*sources[i], node.edges[i].output, std::move(grads[i]));
+      }
+    }
+    if (!step.is_target) step.grads.clear();  // a leaf can then take a gradient that was passed through
+    // A leaf is finished as soon as its last use has run, so that what waits for its gradient can start.
+    for (std::size_t i = 0; i < needs.size(); ++i) {
+      if (needs[i] && --sources[i]->awaited == 0 && sources[i]->node->leaf != nullptr) finish_gradients(*sources[i]);
+    }
+  }
+
+  void finish_gradients(Step& step) const {
+    step.done = true;
+    const auto hooks = step.node->hooks;  // a hook may remove itself
+    for (const auto& hook : hooks) {
+      Tensor& gradient = step.grads[hook->output];
+      const Tensor replacement = gradient.defined() ? hook->function(gradient) : Tensor();
+      if (!replacement.defined()) continue;
+      check_gradient("register_hook", "the hook's result", replacement, step.node->outputs[hook->output]);
+      gradient = replacement.to(gradient.dtype());
+    }
+    if (accumulates_ && step.node->leaf != nullptr && step.grads[0].defined()) {
+      accumulate(*step.node->leaf, std::exchange(step.grads[0], Tensor()));
+    }
+  }
+
+  static void accumulate(Leaf& leaf, const Tensor& gradient) {
+    const std::lock_guard lock(leaf.mutex);
+    if (leaf.grad.defined()) {
+      leaf.grad += gradient;
+    } else if (owns_storage(gradient) && impl(gradient).layout.steps_like(leaf.layout)) {
+      leaf.grad = gradient.detach();
+    } else {
+      const Tensor laid_out = with_layout(gradient, leaf.layout);
+      leaf.grad = laid_out.is_same(gradient) ? gradient.clone() : laid_out;
+    }
+  }
+
+  std::string_view call_;
+  bool accumulates_;
+  SmallVector<Edge, 1> roots_;
+  std::vector<Step> steps_;  // the latest first
+};
+
+void run_backward(std::span<const Tensor> outputs, std::span<const Tensor> gradients, BackwardOptions options) {
+  const NoGrad no_grad;
+  const Scoped exact(modes().autocast, std::nullopt);
+  Pass("backward", outputs, gradients, {}).run(options.retain_graph);
+}
+
+}  // namespace
+
+void Tensor::backward(BackwardOptions options) const { run_backward({this, 1}, {}, options); }
+
+void Tensor::backward(const Tensor& gradient, BackwardOptions options) const {
+  run_backward({this, 1}, {&gradient, 1}, options);
+}
+
+void backward(const std::vector<Tensor>& outputs, const std::vector<Tensor>& grad_outputs, BackwardOptions options) {
+  run_backward(outputs, grad_outputs, options);
+}
+
+std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<Tensor>& inputs,
+                         const GradOptions& options) {
+  if (inputs.empty()) return {};
+  const GradMode recording(options.create_graph);
+  const Scoped exact(modes().autocast, std::nullopt);
+  Pass pass("grad", outputs, options.grad_outputs, inputs);
+  for (std::size_t i = 0; i < inputs.size() && !options.allow_unused; ++i) {
+    if (pass.reaches(inputs[i])) continue;
+    fail("grad", "the outputs do not depend on input ", i, "; leave it out, or pass {.allow_unused = true}");
+  }
+  pass.run(options.retain_graph || options.create_graph);
+  std::vector<Tensor> gradients;
+  gradients.reserve(inputs.size());
+  for (const Tensor& input : inputs) gradients.push_back(pass.gradient_of(input));
+  return gradients;
+}
+
+Tensor grad(const Tensor& output, const Tensor& input, const GradOptions& options) {
+  return grad(std::vector{output}, std::vector{input}, options).front();
+}
+
+}  // namespace ferry

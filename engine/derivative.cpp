@@ -1,0 +1,131 @@
+#include "engine/derivative.h"
+
+#include <array>
+#include <numbers>
+#include <optional>
+
+#include "engine/expr.h"
+
+namespace ferry {
+namespace {
+
+using symbolic::Expr;
+using symbolic::Exprs;
+using Gradients = std::array<std::optional<Expr>, 3>;
+
+/// The gradients of a scalar function's arguments `a`, `b`, ... from the gradient `g` of its result `y`.
+/// Every product with a local derivative goes through `chain`.
+Gradients rule(kernels::Function function, Expr g, Expr a, Expr b, Expr y) {
+  using F = kernels::Function;
+  constexpr double kErfScale = 2 * std::numbers::inv_sqrtpi;
+  switch (function) {
+    case F::neg: return {-g};
+    case F::abs: return {chain(g, sign(a))};
+    case F::sqrt: return {chain(g, 0.5 / y)};
+    case F::rsqrt: return {chain(g, -0.5 * y * y * y)};
+    case F::exp: return {chain(g, y)};
+    case F::expm1: return {chain(g, exp(a))};
+    case F::log: return {chain(g, 1 / a)};
+    case F::log1p: return {chain(g, 1 / (1 + a))};
+    case F::sin: return {chain(g, cos(a))};
+    case F::cos: return {chain(g, -sin(a))};
+    case F::tan: return {chain(g, 1 + y * y)};
+    case F::asin: return {chain(g, rsqrt(1 - a * a))};
+    case F::acos: return {chain(g, -rsqrt(1 - a * a))};
+    case F::tanh: return {chain(g, 1 - y * y)};
+    case F::sigmoid: return {chain(g, y * (1 - y))};
+    case F::relu: return {where(y <= 0, 0, g)};
+    case F::erf: return {chain(g, kErfScale * exp(-(a * a)))};
+    case F::erfc: return {chain(g, -kErfScale * exp(-(a * a)))};
+    case F::add: return {g, g};
+    case F::sub: return {g, -g};
+    // `chain` differentiates as a plain product. As a select it would zero the Hessian wherever a gradient is zero.
+    case F::chain:
+    case F::mul: return {chain(g, b), chain(g, a)};
+    case F::div: return {chain(g, 1 / b), chain(g, -(a / b / b))};
+    case F::remainder: return {g, chain(g, -floor_divide(a, b))};
+    case F::pow:
+      return {chain(g, where(b == 0, 0, b * pow(a, b - 1))),
+              chain(g, where(logical_and(a == 0, b >= 0), 0, pow(a, b) * log(a)))};
+    case F::atan2: return {chain(g, b / (a * a + b * b)), chain(g, -a / (a * a + b * b))};
+    case F::maximum: return {where(a < b, 0, where(a == b, g * 0.5, g)), where(a > b, 0, where(a == b, g * 0.5, g))};
+    case F::minimum: return {where(a > b, 0, where(a == b, g * 0.5, g)), where(a < b, 0, where(a == b, g * 0.5, g))};
+    case F::where: return {std::nullopt, where(a, g, 0), where(a, 0, g)};
+    // Flat wherever they are differentiable.
+    case F::constant:
+    case F::sign:
+    case F::floor:
+    case F::ceil:
+    case F::round:
+    case F::trunc:
+    case F::floor_divide:
+    case F::eq:
+    case F::ne:
+    case F::lt:
+    case F::le:
+    case F::logical_and:
+    case F::logical_or: return {};
+  }
+  return {};
+}
+
+}  // namespace
+
+Derivative differentiate(const kernels::Program& program, std::uint64_t wanted, Results results) {
+  using Kind = Derivative::Read::Kind;
+  const int inputs = program.inputs();
+  const std::size_t outputs = program.results().size();
+
+  // The gradients come first, so that the derivative's results take their memory order.
+  std::vector<Derivative::Read> offered;
+  for (std::size_t i = 0; i < outputs; ++i) offered.push_back({Kind::gradient, i});
+  for (int i = 0; i < inputs; ++i) offered.push_back({Kind::input, static_cast<std::size_t>(i)});
+  for (std::size_t i = 0; i < outputs; ++i) offered.push_back({Kind::output, i});
+  offered.push_back({Kind::scale, 0});
+  symbolic::ProgramBuilder builder(static_cast<int>(offered.size()));
+  const auto offer = [&](std::size_t index) { return builder.input(static_cast<int>(index)); };
+
+  // The forward values again. Those that no rule reads are dropped at the end.
+  Exprs values;
+  for (int i = 0; i < inputs; ++i) values.push_back(offer(outputs + i));
+  for (const kernels::Instruction& step : program.code()) {
+    const std::array<int, 3>& at = step.arguments;
+    switch (kernels::arity_of(step.function)) {
+      case 0: values.push_back(builder.emit(step)); break;
+      case 1: values.push_back(builder.emit(step.function, {values[at[0]]})); break;
+      case 2: values.push_back(builder.emit(step.function, {values[at[0]], values[at[1]]})); break;
+      default: values.push_back(builder.emit(step.function, {values[at[0]], values[at[1]], values[at[2]]}));
+    }
+  }
+
+  std::vector<std::optional<Expr>> gradients(values.size());
+  const auto contribute = [&](int value, Expr part) {
+    gradients[value] = gradients[value] ? *gradients[value] + part : part;
+  };
+  Exprs own_results = values;
+  for (std::size_t i = 0; i < outputs; ++i) {
+    const int value = program.results()[i];
+    contribute(value, results == Results::averaged ? offer(i) * offer(offered.size() - 1) : offer(i));
+    if (results == Results::stored) own_results[value] = offer(outputs + inputs + i);
+  }
+  for (int value = program.values() - 1; value >= inputs; --value) {
+    const kernels::Instruction& step = program.code()[value - inputs];
+    if (!gradients[value] || step.function == kernels::Function::constant) continue;
+    const std::array<int, 3>& at = step.arguments;
+    const Gradients parts = rule(step.function, *gradients[value], values[at[0]], values[at[1]], own_results[value]);
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      if (parts[i]) contribute(at[i], *parts[i]);
+    }
+  }
+
+  Exprs asked;
+  for (int i = 0; i < inputs; ++i) {
+    if ((wanted >> i & 1U) != 0) asked.push_back(gradients[i].value_or(0));
+  }
+  std::vector<int> kept;
+  Derivative derivative{builder.finish(asked, &kept), {}};
+  for (const int index : kept) derivative.reads.push_back(offered[index]);
+  return derivative;
+}
+
+}  // namespace ferry

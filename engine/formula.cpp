@@ -1,0 +1,234 @@
+#include "engine/formula.h"
+
+#include <ferry/autograd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "engine/formula_op.h"
+
+namespace ferry {
+namespace {
+
+int category(DType dtype) { return is_floating(dtype) ? 2 : dtype == boolean ? 0 : 1; }
+
+/// PyTorch's rule: 0-d tensors, and after them numbers, count only if they are of a higher category.
+DType common_dtype(const Arguments& arguments) {
+  std::array<std::optional<DType>, 3> tiers;
+  for (const Argument& argument : arguments) {
+    if (argument.source() != nullptr) continue;
+    const Tensor* tensor = argument.tensor();
+    const DType dtype = tensor != nullptr ? tensor->dtype() : std::min(argument.number().dtype(), f32);
+    std::optional<DType>& tier = tiers[tensor == nullptr ? 2 : tensor->dim() == 0 ? 1 : 0];
+    tier = promote_types(tier.value_or(dtype), dtype);
+  }
+  std::optional<DType> common;
+  for (const std::optional<DType>& tier : tiers) {
+    if (tier && (!common || category(*tier) > category(*common))) common = tier;
+  }
+  return common.value_or(f32);
+}
+
+/// A number as a half tensor would hold it: `full({1}, 0.1, bf16) == 0.1` must be true.
+Scalar rounded_to(DType dtype, Scalar number) {
+  const auto value = static_cast<float>(number.real());
+  if (dtype == bf16) return scalar::widen(scalar::to_bf16(value));
+  if (dtype == f16) return scalar::widen(scalar::to_f16(value));
+  return number;
+}
+
+/// Whether writing `target` element by element could change what is later read from `source`.
+bool overlaps_shifted(const Tensor& source, const Tensor& target) {
+  if (impl(source).storage != impl(target).storage) return false;
+  const Layout &a = impl(source).layout, &b = impl(target).layout;
+  if (a.offset == b.offset && a.steps_like(b)) return false;
+  return a.offset < b.offset + b.extent() && b.offset < a.offset + a.extent();
+}
+
+/// Only ever run into its targets.
+struct UpdateEach final : Op {
+  UpdateEach(const FormulaBody& body, const std::vector<Scalar>& numbers) : body(body), numbers(numbers) {}
+  const FormulaBody& body;
+  const std::vector<Scalar>& numbers;
+
+  std::string_view name() const override { return body.name; }
+  OpClass op_class() const override { return OpClass::pointwise; }
+  Specs infer(Inputs /*inputs*/) const override { return {}; }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  void run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const override {
+    const std::size_t reads = body.program.inputs() - numbers.size(), writes = body.program.results().size();
+    const auto flat = [](const Tensor& tensor, int64_t count) {
+      return kernels::dense_buffer(buffer_of(tensor).data, tensor.dtype(), count < 0 ? Shape{} : Shape{count});
+    };
+    // An argument is one value for a whole job only if it is in all of them: a parameter may be 0-d itself.
+    SmallVector<bool, 8> single(reads, true);
+    for (std::size_t i = 0; i < inputs.size(); ++i) single[i % reads] = single[i % reads] && inputs[i].dim() == 0;
+
+    std::vector<kernels::Mapping> mappings(outputs.size() / writes);
+    for (std::size_t job = 0; job < mappings.size(); ++job) {
+      kernels::Mapping& mapping = mappings[job];
+      const int64_t count = outputs[job * writes].numel();
+      mapping.program = &body.program;
+      mapping.compute = wide(outputs.front().dtype());
+      mapping.shape = {count};
+      for (std::size_t i = 0; i < reads; ++i) {
+        mapping.inputs.push_back({.buffer = flat(inputs[job * reads + i], single[i] ? -1 : count)});
+      }
+      for (const Scalar& number : numbers) mapping.inputs.push_back(number_source(number));
+      for (const Tensor& target : outputs.subspan(job * writes, writes)) mapping.outputs.push_back(flat(target, count));
+    }
+    kernels::dispatch(stream, [&](auto& on) { map_each(on, mappings); });
+  }
+};
+
+}  // namespace
+
+Argument Argument::generated(kernels::Source::Kind kind, const Shape& shape, std::uint64_t seed, std::uint64_t draw) {
+  Argument argument;
+  argument.source_ = std::make_shared<const kernels::Source>(
+      kernels::Source{.kind = kind, .buffer = kernels::dense_buffer(nullptr, i64, shape), .seed = seed, .draw = draw});
+  return argument;
+}
+
+Argument Argument::position(const Shape& shape, std::size_t dim) {
+  Shape along(shape.size() - dim, 1);
+  along[0] = shape[dim];
+  return index(along);
+}
+
+Folded::Folded(std::string_view call, const Shape& shape, const Dims& dims, bool keepdim) : kept(shape) {
+  SmallVector<bool, 8> folds(std::max<std::size_t>(shape.size(), 1), dims.list.empty());
+  for (const int64_t dim : dims.list) {
+    if (std::exchange(folds[wrap_dim(call, dim, static_cast<int64_t>(shape.size()))], true)) {
+      fail(call, "the dims ", dims.list, " name one twice; list each once");
+    }
+  }
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (folds[d]) count *= std::exchange(kept[d], 1);
+    if (keepdim || !folds[d]) result.push_back(kept[d]);
+  }
+}
+
+Folded Folded::down_to(const Shape& shape, const Shape& target) {
+  Folded folded;
+  folded.result = target;
+  folded.kept.resize(shape.size() - target.size(), 1);
+  for (const int64_t size : target) folded.kept.push_back(size);
+  for (std::size_t d = 0; d < shape.size(); ++d) folded.count *= folded.kept[d] == 1 ? shape[d] : 1;
+  return folded;
+}
+
+Folded Folded::keeping_dims() const {
+  Folded folded = *this;
+  folded.result = kept;
+  return folded;
+}
+
+Call::Call(const FormulaBody& body, Result result, const Arguments& arguments, std::string_view name)
+    : op_(std::make_shared<FormulaOp>()) {
+  FormulaOp& op = *op_;
+  op.body = &body;
+  op.label = name.empty() ? body.name : name;
+  for (const Argument& argument : arguments) {
+    if (argument.tensor() != nullptr) tensors_.push_back(*argument.tensor());
+  }
+  check_same_device(op.label, tensors_);
+
+  DType common = common_dtype(arguments);
+  if (result == Result::floating && !is_floating(common)) common = f32;
+  op.compute = wide(common);
+  as(result == Result::boolean ? boolean : common);
+
+  const auto include = [&](const Shape& shape) {
+    if (shape != op.shape) op.shape = broadcast_shapes(op.label, op.shape, shape);
+  };
+  int next = 0;
+  for (const Argument& argument : arguments) {
+    if (argument.tensor() != nullptr) {
+      include(argument.tensor()->shape());
+      op.slots.push_back({next++, {}});
+    } else if (argument.source() != nullptr) {
+      include(argument.source()->buffer.shape);
+      op.slots.push_back({-1, argument});
+    } else {
+      op.slots.push_back({-1, result == Result::boolean ? rounded_to(common, argument.number()) : argument.number()});
+    }
+  }
+}
+
+Call& Call::as(DType dtype) { return as(SmallVector<DType, 2>(op_->body->program.results().size(), dtype)); }
+
+Call& Call::as(const SmallVector<DType, 2>& dtypes) {
+  op_->dtypes = dtypes;
+  return *this;
+}
+
+Call& Call::computed_in(DType dtype) {
+  op_->compute = wide(dtype);
+  return *this;
+}
+
+Call& Call::laid_out(Layout layout) {
+  op_->shape = std::move(layout.shape);
+  op_->strides = std::move(layout.strides);
+  return *this;
+}
+
+Call& Call::on(const Device& device) {
+  op_->device = device;
+  return *this;
+}
+
+Call& Call::fold(Fold fold, const Folded& dims, double divisor) {
+  op_->reduction = {fold, dims, divisor};
+  return *this;
+}
+
+const Shape& Call::shape() const { return op_->shape; }
+DType Call::dtype() const { return op_->dtypes.front(); }
+
+Tensors Call::run_all() { return apply_all(op_, tensors_); }
+
+void Call::into(std::initializer_list<Tensor> targets) {
+  const Tensor& first = *targets.begin();
+  if (!tensors_.empty()) check_same_device(op_->label, {first, tensors_.front()});
+  if (!op_->reduction && op_->shape != first.shape()) {
+    if (broadcast_shapes(op_->label, first.shape(), op_->shape) != first.shape()) {
+      fail(op_->label, "values of shape ", op_->shape, " do not fit a target of shape ", first.shape(),
+           "; they must broadcast to it");
+    }
+    op_->shape = first.shape();
+  }
+  const NoGrad no_grad;
+  for (Tensor& tensor : tensors_) {
+    const auto disturbs = [&](const Tensor& target) { return overlaps_shifted(tensor, target); };
+    if (std::any_of(targets.begin(), targets.end(), disturbs)) tensor = tensor.clone();
+  }
+  apply_into(*op_, tensors_, {targets.begin(), targets.size()});
+}
+
+Formula::Formula(std::string_view name, Result result, std::size_t arguments,
+                 const std::function<Exprs(const Exprs&)>& math)
+    : result_(result) {
+  symbolic::ProgramBuilder builder(static_cast<int>(arguments));
+  Exprs inputs;
+  for (std::size_t i = 0; i < arguments; ++i) inputs.push_back(builder.input(static_cast<int>(i)));
+  body_ = &immortal<FormulaBody>(std::string(name), builder.finish(math(inputs)));
+}
+
+const Formula& Formula::identity() {
+  static const Formula formula("copy", Result::promoted, [](Expr x) { return x; });
+  return formula;
+}
+
+void Formula::update_each(const std::vector<Job>& jobs, const std::vector<Scalar>& numbers) const {
+  std::vector<Tensor> inputs, targets;
+  for (const Job& job : jobs) {
+    inputs.insert(inputs.end(), job.arguments.begin(), job.arguments.end());
+    targets.insert(targets.end(), job.targets.begin(), job.targets.end());
+  }
+  if (!jobs.empty()) apply_into(UpdateEach(*body_, numbers), inputs, targets);
+}
+
+}  // namespace ferry

@@ -1,0 +1,69 @@
+// The primitive behind every formula.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <shared_mutex>
+#include <string>
+
+#include "engine/derivative.h"
+#include "engine/formula.h"
+
+namespace ferry {
+
+/// A formula's program, and the derivatives that have been asked of it.
+struct FormulaBody {
+  FormulaBody(std::string name, kernels::Program program, std::vector<Derivative::Read> reads = {})
+      : name(std::move(name)), program(std::move(program)), reads(std::move(reads)) {}
+
+  const FormulaBody& derivative(std::uint64_t wanted, Results results) const;
+
+  std::string name;
+  kernels::Program program;
+  std::vector<Derivative::Read> reads;  // of a derivative: what its inputs are
+
+ private:
+  mutable std::shared_mutex mutex_;
+  mutable std::map<std::pair<std::uint64_t, Results>, std::unique_ptr<FormulaBody>> derivatives_;
+};
+
+kernels::Source number_source(Scalar number);
+
+struct FormulaOp final : Op {
+  /// An argument: one of the op's input tensors, or a value that it keeps.
+  struct Slot {
+    int input = -1;
+    Argument value;
+  };
+
+  struct Reduction {
+    Fold fold;
+    Folded dims;
+    double divisor;
+  };
+
+  const FormulaBody* body = nullptr;
+  std::string_view label;
+  SmallVector<Slot, 3> slots;
+  Shape shape;
+  DType compute = f32;
+  SmallVector<DType, 2> dtypes;
+  std::optional<Strides> strides;
+  std::optional<Device> device;
+  std::optional<Reduction> reduction;
+
+  std::string_view name() const override { return label; }
+  OpClass op_class() const override { return reduction ? OpClass::reduction : OpClass::pointwise; }
+  Specs infer(Inputs inputs) const override;
+  void run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const override;
+  Saves saves(const Needs& needs) const override;
+  Tensors backward(const Backward& pass) const override;
+
+ private:
+  Results results() const;
+  Tensor incoming_gradient(const Backward& pass, std::size_t output) const;
+  Tensors gradients(const Backward& pass, std::uint64_t wanted, const Shape& input_shape) const;
+};
+
+}  // namespace ferry

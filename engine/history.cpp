@@ -1,0 +1,140 @@
+// Every view points at its base, the tensor that the memory was made for. A write through any of them becomes one node
+// on the base: "the old base, with this region replaced". The other views notice that the base's history has changed,
+// and take theirs from it again. Both steps are one linear map, Relayout.
+#include "engine/history.h"
+
+#include <ferry/create.h>
+#include <ferry/ops.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/ops/internal.h"
+#include "engine/tape.h"
+#include "kernels/map.h"
+
+namespace ferry {
+namespace {
+
+/// The layout without the dims that only repeat an element.
+Layout without_repeats(Layout layout) {
+  for (std::size_t d = 0; d < layout.shape.size(); ++d) {
+    if (layout.strides[d] == 0 && layout.shape[d] > 1) layout.shape[d] = 1;
+  }
+  return layout;
+}
+
+Tensor relayout(const Tensor& x, const Layout& from, const Layout& to);
+
+/// Lays a tensor into zeroed memory as `from`, and reads that memory as `to`. Swapping the two gives the transpose.
+struct Relayout final : Op {
+  Relayout(Layout from, Layout to) : from(std::move(from)), to(std::move(to)) {}
+  Layout from, to;
+
+  std::string_view name() const override { return "view"; }
+  OpClass op_class() const override { return OpClass::movement; }
+  Specs infer(Inputs in) const override { return {{to.packed(), in[0].dtype()}}; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const int64_t first = std::min(from.offset, to.offset);
+    const int64_t count = std::max(from.offset + from.extent(), to.offset + to.extent()) - first;
+    const kernels::Scratch scratch(stream, count * itemsize(in[0].dtype()));
+    const kernels::Buffer memory = kernels::dense_buffer(scratch.data(), in[0].dtype(), {count});
+    const auto region = [&](const Layout& layout) {
+      return kernels::Buffer{memory.at(layout.offset - first), memory.dtype, layout.shape, layout.strides};
+    };
+    kernels::fill(stream, kernels::Source::of(0), memory);
+    kernels::copy(stream, buffer_of(in[0]), region(from));
+    kernels::copy(stream, region(to), buffer_of(out[0]));
+  }
+
+  Tensors backward(const Backward& pass) const override { return {relayout(pass.grad(), to, from)}; }
+};
+
+Tensor relayout(const Tensor& x, const Layout& from, const Layout& to) {
+  const Layout distinct = without_repeats(from);
+  return apply(Relayout(distinct, to), {sum_to(x, distinct.shape)});
+}
+
+/// Only ever recorded: its inputs are the old base and the values that were written into a region of it.
+struct Overwrite final : Op {
+  Overwrite(Layout whole, Layout region) : whole(std::move(whole)), region(std::move(region)) {}
+  Layout whole, region;
+
+  std::string_view name() const override { return "copy_"; }
+  OpClass op_class() const override { return OpClass::movement; }
+  Specs infer(Inputs in) const override { return {{whole.packed(), in[0].dtype()}}; }
+
+  Tensors backward(const Backward& pass) const override {
+    Tensors grads(2);
+    if (pass.needs(0)) {
+      const Tensor written = relayout(ones(region.shape, {boolean, pass.grad().device()}), region, whole);
+      grads[0] = where(written, 0, pass.grad());
+    }
+    if (pass.needs(1)) {
+      grads[1] = region.steps_like(whole) ? pass.grad() : relayout(pass.grad(), whole, region);
+    }
+    return grads;
+  }
+};
+
+/// The tensor whose history a write to `tensor` changes. A base that has since been given other storage is none.
+const Tensor& base_of(const Tensor& tensor) {
+  const detail::TensorImpl& view = impl(tensor);
+  return view.base.defined() && impl(view.base).storage == view.storage ? view.base : tensor;
+}
+
+}  // namespace
+
+Tensor make_view(const Tensor& of, Layout layout) {
+  Tensor view = alias(of, std::move(layout));
+  detail::TensorImpl& made = impl(view);
+  made.base = base_of(of);
+  made.rewrites = impl(made.base).rewrites;
+  made.follows_base = impl(of).follows_base && (modes().grad || !made.base.requires_grad());
+  return view;
+}
+
+const Edge& edge_of(const Tensor& tensor) {
+  detail::TensorImpl& view = impl(tensor);
+  if (!view.base.defined() || view.rewrites == impl(view.base).rewrites) return view.edge;
+  const Tensor& base = base_of(tensor);
+  view.rewrites = impl(view.base).rewrites;
+  if (view.follows_base && !base.is_same(tensor)) {
+    view.edge = {};
+    record(std::make_shared<const Relayout>(impl(base).layout, view.layout), {&base, 1}, {&tensor, 1});
+  }
+  return view.edge;
+}
+
+void check_writable(std::string_view call, const Tensor& target) {
+  check_defined(call, target);
+  const Layout& layout = impl(target).layout;
+  if (target.numel() > 0 && without_repeats(layout).shape != layout.shape) {
+    fail(call, "the target of shape ", layout.shape, " is expanded, so its elements share memory; write to a clone()");
+  }
+  if (!modes().grad) return;
+  const Tensor& base = base_of(target);
+  if (base.requires_grad() && base.is_leaf()) {
+    fail(call, "the target is ", base.is_same(target) ? "" : "a view of ",
+         "a leaf that requires a gradient; write it inside a NoGrad scope, or write to a clone()");
+  }
+  if (!impl(target).follows_base) {
+    fail(call, "the target is a view taken under NoGrad of a tensor that requires a gradient; take the view and write ",
+         "it both under NoGrad, or both outside");
+  }
+}
+
+void record_overwrite(const Tensor& target, const Tensor& value) {
+  const Tensor& base = base_of(target);
+  const Layout &whole = impl(base).layout, &region = impl(target).layout;
+  const Tensor result = base.detach();
+  // Where new history replaces all of the old, backward need not walk the old.
+  const bool replaced = value.requires_grad() && region.steps_like(whole);
+  record(std::make_shared<const Overwrite>(whole, region), Tensors{replaced ? result : base, value}, {&result, 1});
+  if (!result.requires_grad()) return;
+  impl(base).edge = impl(result).edge;
+  ++impl(base).rewrites;
+}
+
+}  // namespace ferry

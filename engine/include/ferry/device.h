@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ferry {
+
+/// Where a tensor lives. It is only a name: a GPU is opened when something is first put on it.
+class Device {
+ public:
+  /// cpu:0.
+  Device() = default;
+
+  /// From "cpu", "cpu:1", "cuda" or "cuda:1".
+  explicit Device(std::string_view name);
+
+  bool is_cpu() const { return !cuda_; }
+  bool is_cuda() const { return cuda_; }
+  int index() const { return index_; }
+
+  bool operator==(const Device&) const = default;
+
+ private:
+  friend Device cpu(int index);
+  friend Device cuda(int index);
+  Device(bool is_cuda, int index);
+
+  bool cuda_ = false;
+  std::uint8_t index_ = 0;
+};
+
+/// Each index is a device of its own, so multi-device code runs without a GPU.
+Device cpu(int index = 0);
+Device cuda(int index = 0);
+
+/// From a list such as "cuda:0,cuda:1".
+std::vector<Device> parse_devices(std::string_view names);
+
+std::string to_string(const Device& device);
+std::ostream& operator<<(std::ostream& out, const Device& device);
+
+/// 0 without a GPU, a driver or a CUDA build. FERRY_VIRTUAL_GPUS sets it where there is a GPU.
+int cuda_device_count();
+
+/// The hardware behind a device, for reports: "NVIDIA H100 80GB HBM3, virtual".
+std::string describe(const Device& device);
+
+/// Waits for all work queued on `device`, and throws if any of it met a bad index.
+void synchronize(const Device& device);
+
+struct MemoryStats {
+  std::size_t live_bytes = 0;      // held by tensors and running kernels
+  std::size_t peak_bytes = 0;      // the most that was live since the last reset
+  std::size_t reserved_bytes = 0;  // live, and cached for reuse
+};
+
+MemoryStats memory_stats(const Device& device);
+void reset_peak_memory(const Device& device);
+
+/// Gives the device's cached memory back to the system.
+void empty_cache(const Device& device);
+
+}  // namespace ferry

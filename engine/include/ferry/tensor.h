@@ -1,0 +1,209 @@
+#pragma once
+
+#include <ferry/device.h>
+#include <ferry/dtype.h>
+#include <ferry/error.h>
+#include <ferry/shape.h>
+
+#include <cstdint>
+#include <functional>
+#include <iosfwd>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+namespace ferry {
+
+class Tensor;
+
+namespace detail {
+
+struct TensorImpl;
+
+/// The narrowest dtype that holds every value of a C++ type.
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, bool>                 ? boolean
+                                  : std::is_same_v<T, float>              ? f32
+                                  : std::is_floating_point_v<T>           ? f64
+                                  : std::is_same_v<T, std::uint8_t>       ? u8
+                                  : sizeof(T) + std::is_unsigned_v<T> > 4 ? i64
+                                                                          : i32;
+
+/// The C++ type of that dtype; a bool is held as a byte.
+template <class T>
+using Element =
+    std::conditional_t<std::is_floating_point_v<T>, std::conditional_t<kDTypeOf<T> == f32, float, double>,
+                       std::conditional_t<kDTypeOf<T> == i64, std::int64_t,
+                                          std::conditional_t<kDTypeOf<T> == i32, std::int32_t, std::uint8_t>>>;
+
+}  // namespace detail
+
+/// A C++ number. Integers keep all 64 bits.
+class Scalar {
+ public:
+  Scalar() = default;
+  template <class T>
+  requires std::is_arithmetic_v<T> Scalar(T value)
+      : real_(static_cast<double>(value)),
+        whole_(std::is_integral_v<T> ? static_cast<std::int64_t>(value) : 0),
+        dtype_(std::is_same_v<T, bool> ? boolean
+               : std::is_integral_v<T> ? i64
+                                       : f64) {}
+
+  /// boolean, i64 or f64.
+  DType dtype() const { return dtype_; }
+  double real() const { return real_; }
+  std::int64_t whole() const;
+
+ private:
+  double real_ = 0;
+  std::int64_t whole_ = 0;
+  DType dtype_ = i64;
+};
+
+/// A parameter that takes a tensor or a number. It refers to the tensor, so it is for passing and not for keeping.
+class Operand {
+ public:
+  Operand(const Tensor& tensor) : tensor_(&tensor) {}
+  Operand(Scalar number) : number_(number) {}
+  template <class T>
+  requires std::is_arithmetic_v<T> Operand(T number) : number_(number) {}
+
+  /// Null for a number.
+  const Tensor* tensor() const { return tensor_; }
+  Scalar number() const { return number_; }
+
+ private:
+  const Tensor* tensor_ = nullptr;
+  Scalar number_;
+};
+
+/// How to make a tensor: f32 on cpu(0) unless told, or as the model tensor for the `_like` functions.
+struct Options {
+  std::optional<DType> dtype = {};
+  std::optional<Device> device = {};
+  bool requires_grad = false;
+};
+
+struct BackwardOptions {
+  bool retain_graph = false;  // keep the saved tensors, for another backward
+};
+
+/// Undoes Tensor::register_hook. Dropping it leaves the hook in place.
+class HookHandle {
+ public:
+  void remove() const { remove_(); }
+
+ private:
+  friend class Tensor;
+  explicit HookHandle(std::function<void()> remove) : remove_(std::move(remove)) {}
+  std::function<void()> remove_;
+};
+
+/// A handle to an n-dimensional array. Copies of a handle are the same tensor, and `const` guards only the handle.
+class Tensor {
+ public:
+  /// An undefined tensor, as `grad()` gives before any backward.
+  Tensor() = default;
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) = default;
+  ~Tensor() = default;
+
+  /// Assigning to a variable rebinds the handle.
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & = default;
+
+  /// Assigning to a temporary view writes its elements: `slice(x, 0, 1, 3) = 0`.
+  void operator=(const Operand& value) && { copy_(value); }
+
+  bool defined() const { return impl_ != nullptr; }
+  const Shape& shape() const;
+  const Strides& strides() const;
+  std::int64_t dim() const { return static_cast<std::int64_t>(shape().size()); }
+  std::int64_t size(std::int64_t dim) const;
+  std::int64_t numel() const;
+  DType dtype() const;
+  Device device() const;
+  bool is_contiguous() const;
+
+  /// Whether both handles are the one tensor.
+  bool is_same(const Tensor& other) const { return impl_ == other.impl_; }
+
+  /// These give this very tensor if nothing needs to change. Gradients flow back through them.
+  [[nodiscard]] Tensor to(const Device& device) const;
+  [[nodiscard]] Tensor to(DType dtype) const;
+  [[nodiscard]] Tensor contiguous() const;
+
+  [[nodiscard]] Tensor clone() const;
+
+  /// The same memory, without the history.
+  [[nodiscard]] Tensor detach() const;
+
+  /// A view of one entry of the first dim.
+  Tensor operator[](std::int64_t index) const;
+
+  /// The elements in row-major order, from any dtype, layout or device. Waits for the device.
+  template <class T>
+  std::vector<T> to_vector() const {
+    std::vector<detail::Element<T>> values(static_cast<std::size_t>(numel()));
+    read(values.data(), detail::kDTypeOf<T>);
+    if constexpr (std::is_same_v<T, detail::Element<T>>) {
+      return values;
+    } else {
+      return std::vector<T>(values.begin(), values.end());
+    }
+  }
+
+  /// The only element.
+  template <class T = double>
+  T item() const {
+    detail::Element<T> value{};
+    read_item(&value, detail::kDTypeOf<T>);
+    return static_cast<T>(value);
+  }
+
+  /// Writes in place, as PyTorch does. `copy_` broadcasts, and takes any dtype and device.
+  const Tensor& copy_(const Operand& value) const;
+  const Tensor& zero_() const { return copy_(0); }
+  const Tensor& fill_(Scalar value) const { return copy_(value); }
+  const Tensor& operator+=(const Operand& other) const;
+  const Tensor& operator-=(const Operand& other) const;
+  const Tensor& operator*=(const Operand& other) const;
+  const Tensor& operator/=(const Operand& other) const;
+
+  bool requires_grad() const;
+  const Tensor& requires_grad_(bool required = true) const;
+
+  /// Whether it was made by the user and not by a recorded op. Only leaves keep a gradient.
+  bool is_leaf() const;
+
+  /// Undefined until a backward reaches this leaf.
+  Tensor grad() const;
+
+  /// An undefined tensor clears it.
+  void set_grad(const Tensor& gradient) const;
+
+  /// Adds the gradient of this one-element tensor to `grad()` of every leaf that it depends on.
+  void backward(BackwardOptions options = {}) const;
+
+  /// Likewise for any shape, given the gradient of the loss with respect to this tensor.
+  void backward(const Tensor& gradient, BackwardOptions options = {}) const;
+
+  /// `hook` sees this tensor's whole gradient in each backward. It returns a replacement, or an undefined tensor.
+  HookHandle register_hook(std::function<Tensor(const Tensor&)> hook) const;
+
+ private:
+  friend struct detail::TensorImpl;
+  explicit Tensor(std::shared_ptr<detail::TensorImpl> impl) : impl_(std::move(impl)) {}
+
+  void read(void* to, DType as) const;
+  void read_item(void* to, DType as) const;
+
+  std::shared_ptr<detail::TensorImpl> impl_;
+};
+
+/// Long dims are shortened to their ends.
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+
+}  // namespace ferry

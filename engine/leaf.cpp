@@ -1,0 +1,102 @@
+// The parts of Tensor that concern its own gradient.
+#include <ferry/autograd.h>
+
+#include "engine/history.h"
+#include "engine/tape.h"
+
+namespace ferry {
+namespace {
+
+Leaf* leaf_of(const Tensor& tensor) {
+  const Edge& edge = edge_of(tensor);
+  return edge.node == nullptr ? nullptr : edge.node->leaf.get();
+}
+
+void check_leaf(std::string_view call, const Tensor& tensor, std::string_view fix) {
+  if (!tensor.is_leaf())
+    fail(call, "the tensor is the result of ", edge_of(tensor).node->name(), " and not a leaf; ", fix);
+}
+
+void describe_leaf(const Tensor& tensor) {
+  Node& node = *impl(tensor).edge.node;
+  node.outputs = {{tensor.shape(), tensor.dtype(), tensor.device(), {}, 0}};
+  node.leaf->layout = impl(tensor).layout.packed();
+}
+
+Leaf& make_leaf(const Tensor& tensor) {
+  if (Leaf* leaf = leaf_of(tensor)) return *leaf;
+  detail::TensorImpl& own = impl(tensor);
+  own.base = Tensor();  // its gradient now stops here
+  own.follows_base = true;
+  own.edge = {std::make_shared<Node>(), 0};
+  own.edge.node->leaf = std::make_unique<Leaf>();
+  own.edge.node->leaf->frozen = true;
+  describe_leaf(tensor);
+  return *own.edge.node->leaf;
+}
+
+}  // namespace
+
+bool Tensor::requires_grad() const {
+  const Node* node = edge_of(*this).node.get();
+  return node != nullptr && (node->leaf == nullptr || !node->leaf->frozen);
+}
+
+bool Tensor::is_leaf() const { return edge_of(*this).node == nullptr || leaf_of(*this) != nullptr; }
+
+const Tensor& Tensor::requires_grad_(bool required) const {
+  if (required == requires_grad()) return *this;
+  check_leaf("requires_grad_", *this, "use detach() to get one without history");
+  check_floating("requires_grad_", *this);
+  make_leaf(*this).frozen = !required;
+  return *this;
+}
+
+Tensor Tensor::grad() const {
+  check_leaf("grad", *this, "ask ferry::grad for its gradient, or see it with register_hook");
+  Leaf* leaf = leaf_of(*this);
+  if (leaf == nullptr) return {};
+  const std::lock_guard lock(leaf->mutex);
+  return leaf->grad;
+}
+
+void Tensor::set_grad(const Tensor& gradient) const {
+  check_leaf("set_grad", *this, "only leaves keep a gradient");
+  if (!gradient.defined() && leaf_of(*this) == nullptr) return;
+  Tensor kept;
+  if (gradient.defined()) {
+    check_floating("set_grad", *this);
+    if (gradient.shape() != shape() || gradient.dtype() != dtype() || gradient.device() != device()) {
+      fail("set_grad", "the gradient is ", gradient.dtype(), gradient.shape(), " on ", gradient.device(),
+           " and the tensor ", dtype(), shape(), " on ", device(), "; make them agree with reshape and .to");
+    }
+    kept = with_layout(gradient.detach(), impl(*this).layout.packed());
+  }
+  Leaf& leaf = make_leaf(*this);
+  const std::lock_guard lock(leaf.mutex);
+  leaf.grad = kept;
+}
+
+HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
+  if (!requires_grad())
+    fail("register_hook", "the tensor gets no gradient; call requires_grad_() on it or its sources");
+  if (!hook) fail("register_hook", "the hook is empty; pass a function");
+  const Edge& edge = edge_of(*this);
+  edge.node->hooks.push_back(std::make_shared<const Hook>(Hook{edge.output, std::move(hook)}));
+  return HookHandle([node = std::weak_ptr(edge.node), added = std::weak_ptr(edge.node->hooks.back())] {
+    if (const auto alive = node.lock()) std::erase(alive->hooks, added.lock());
+  });
+}
+
+void replace_storage(const Tensor& target, const Tensor& value, const Tensor& gradient) {
+  detail::TensorImpl& own = impl(target);
+  own.storage = impl(value).storage;
+  own.layout = impl(value).layout;
+  own.dtype = value.dtype();
+  own.device = value.device();
+  if (leaf_of(target) == nullptr) return;
+  describe_leaf(target);
+  target.set_grad(gradient);
+}
+
+}  // namespace ferry

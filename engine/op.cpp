@@ -1,0 +1,107 @@
+#include "engine/op.h"
+
+#include <ferry/autograd.h>
+#include <ferry/ops.h>
+
+#include <algorithm>
+
+#include "engine/history.h"
+#include "engine/tape.h"
+
+namespace ferry {
+namespace {
+
+bool crosses_devices(const Op& op) {
+  return op.op_class() == OpClass::transfer || op.op_class() == OpClass::collective;
+}
+
+void check_devices(const Op& op, Inputs inputs) {
+  if (!crosses_devices(op)) return check_same_device(op.name(), inputs);
+  for (const Tensor& input : inputs) check_defined(op.name(), input);
+}
+
+Tensors autocast(Inputs inputs, DType reduced) {
+  Tensors cast;
+  for (const Tensor& input : inputs) {
+    cast.push_back(is_floating(input.dtype()) && input.dtype() != f64 ? input.to(reduced) : input);
+  }
+  return cast;
+}
+
+bool holds_nan(Inputs tensors) {
+  const Scoped quiet(modes().detect_anomaly, false);
+  return std::any_of(tensors.begin(), tensors.end(), [](const Tensor& tensor) {
+    return is_floating(tensor.dtype()) && any(isnan(tensor)).item<bool>();
+  });
+}
+
+/// `inputs_were_clean` is found before the op runs, since it may write over them.
+void check_anomaly(const Op& op, bool inputs_were_clean, Outputs outputs) {
+  if (!inputs_were_clean || !holds_nan(outputs)) return;
+  const bool in_backward = !modes().in_backward_of.empty();
+  fail(in_backward ? modes().in_backward_of : op.name(), in_backward ? "its backward" : "it",
+       " made a NaN from values that held none, in a tensor of shape ", outputs.front().shape(), " on ",
+       outputs.front().device(), "; keep its inputs inside the op's domain, with clamp or where");
+}
+
+void launch(const Op& op, Inputs inputs, Outputs outputs) {
+  const bool watched = modes().detect_anomaly && !holds_nan(inputs);
+  kernels::Stream& stream = impl(outputs.front()).storage->backend().compute();
+  if (!crosses_devices(op)) {
+    for (const Tensor& input : inputs) impl(input).storage->await(stream, Use::read);
+    for (const Tensor& output : outputs) impl(output).storage->await(stream, Use::write);
+  }
+  op.run(stream, inputs, outputs);
+  check_anomaly(op, watched, outputs);
+}
+
+Tensors make_outputs(const Op& op, Inputs inputs) {
+  Tensors outputs;
+  for (Spec& spec : op.infer(inputs)) {
+    checked_numel(op.name(), spec.layout.shape);
+    outputs.push_back(op.op_class() == OpClass::view ? make_view(inputs.front(), std::move(spec.layout))
+                                                     : allocate(std::move(spec.layout), spec.dtype,
+                                                                spec.device ? *spec.device : inputs.front().device()));
+  }
+  return outputs;
+}
+
+}  // namespace
+
+Modes& modes() {
+  thread_local Modes of_thread;
+  return of_thread;
+}
+
+Tensors apply_all(const OpPointer& op, Inputs inputs) {
+  check_devices(*op, inputs);
+  Modes& mode = modes();
+  if (mode.autocast && op->precision() == Precision::reduced) {
+    const Tensors cast = autocast(inputs, *mode.autocast);
+    const Scoped done(mode.autocast, std::nullopt);
+    return apply_all(op, cast);
+  }
+  if (mode.decompose || !op->kernel_accepts(inputs)) {
+    if (std::optional<Tensors> outputs = op->decompose(inputs)) return std::move(*outputs);
+  }
+  Tensors outputs = make_outputs(*op, inputs);
+  if (op->op_class() != OpClass::view && !outputs.empty()) launch(*op, inputs, outputs);
+  if (mode.grad) record(op, inputs, outputs);
+  return outputs;
+}
+
+void apply_into(const Op& op, Inputs inputs, Outputs targets) {
+  check_devices(op, inputs);
+  for (const Tensor& target : targets) impl(target).storage->count_write();
+  launch(op, inputs, targets);
+}
+
+bool is_grad_enabled() { return modes().grad; }
+
+GradMode::GradMode(bool enabled) : outer_(std::exchange(modes().grad, enabled)) {}
+GradMode::~GradMode() { modes().grad = outer_; }
+
+DetectAnomaly::DetectAnomaly() : outer_(std::exchange(modes().detect_anomaly, true)) {}
+DetectAnomaly::~DetectAnomaly() { modes().detect_anomaly = outer_; }
+
+}  // namespace ferry

@@ -1,0 +1,119 @@
+// Primitives, and the one path that each of them takes:
+//   device check -> autocast -> shape rule -> kernel -> tape
+// Most public ops are compositions or formulas (formula.h) and need no primitive of their own.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "engine/tensor_impl.h"
+#include "kernels/dispatch.h"
+
+namespace ferry {
+
+class Backward;
+
+using Inputs = std::span<const Tensor>;
+using Outputs = std::span<const Tensor>;
+
+enum class OpClass {
+  pointwise,   // each element on its own, after broadcasting
+  reduction,   // folds some dims
+  view,        // new layouts for the first input's memory; runs no kernel
+  movement,    // puts elements in other places
+  matmul,      // contracts two tensors
+  per_sample,  // mixes the trailing dims, and treats the leading ones alike
+  transfer,    // crosses devices, and orders its own streams
+  collective,  // likewise, among the ranks of a group
+  opaque,      // the user's own
+};
+
+/// What autocast does to a primitive's floating inputs.
+enum class Precision { unchanged, reduced };
+
+/// An output, before it exists.
+struct Spec {
+  Layout layout;
+  DType dtype = f32;
+  std::optional<Device> device = {};  // the inputs' unless given
+};
+using Specs = SmallVector<Spec, 1>;
+
+/// Which inputs and outputs a derivative reads: bit i stands for tensor i, and the top bit for all later ones too.
+struct Saves {
+  std::uint64_t inputs = 0, outputs = 0;
+};
+
+/// Which inputs need a gradient.
+using Needs = SmallVector<bool, 8>;
+
+/// A primitive with its arguments, other than the tensors. It is immutable, and the tape keeps it.
+class Op {
+ public:
+  virtual ~Op() = default;
+
+  virtual std::string_view name() const = 0;
+  virtual OpClass op_class() const = 0;
+  virtual Precision precision() const { return Precision::unchanged; }
+
+  /// The shape rule. It throws on bad inputs, before anything has changed.
+  virtual Specs infer(Inputs inputs) const = 0;
+
+  /// Queues the kernels on the compute stream of the first output's device.
+  virtual void run(kernels::Stream& /*stream*/, Inputs /*inputs*/, Outputs /*outputs*/) const {}
+
+  virtual Saves saves(const Needs& /*needs*/) const { return {}; }
+  virtual bool is_differentiable(std::size_t /*output*/) const { return true; }
+
+  /// The inputs' gradients, written with ordinary ops. One that is not needed, or is zero, may be left undefined.
+  virtual Tensors backward(const Backward& pass) const = 0;
+
+  /// A fused primitive gives its outputs in simpler ops too. Those run when its kernel does not take the inputs.
+  virtual bool kernel_accepts(Inputs /*inputs*/) const { return true; }
+  virtual std::optional<Tensors> decompose(Inputs /*inputs*/) const { return std::nullopt; }
+};
+
+using OpPointer = std::shared_ptr<const Op>;
+
+/// Runs a primitive into new tensors, and records it if a gradient may be asked for.
+Tensors apply_all(const OpPointer& op, Inputs inputs);
+
+/// For a primitive with one output.
+template <class Primitive>
+Tensor apply(Primitive op, std::initializer_list<Tensor> inputs) {
+  return std::move(apply_all(std::make_shared<const Primitive>(std::move(op)), {inputs.begin(), inputs.size()})[0]);
+}
+
+/// Runs a primitive into existing tensors. This is the only way that a tensor changes, and the tape does not see it:
+/// `record_overwrite` in history.h adds that.
+void apply_into(const Op& op, Inputs inputs, Outputs targets);
+
+/// What the scopes of the calling thread have switched on.
+struct Modes {
+  bool grad = true;
+  bool detect_anomaly = false;
+  bool deterministic = false;  // use only kernels whose results repeat to the bit
+  bool decompose = false;      // run every fused primitive as its decomposition, which is how they are tested
+  std::optional<DType> autocast = {};
+  std::string_view in_backward_of = {};  // the op whose derivative is running
+};
+Modes& modes();
+
+/// Sets one of the modes until the end of the scope.
+template <class T>
+class Scoped {
+ public:
+  Scoped(T& mode, std::type_identity_t<T> value) : mode_(mode), outer_(std::exchange(mode, std::move(value))) {}
+  Scoped(const Scoped&) = delete;
+  Scoped& operator=(const Scoped&) = delete;
+  ~Scoped() { mode_ = std::move(outer_); }
+
+ private:
+  T& mode_;
+  T outer_;
+};
+
+}  // namespace ferry

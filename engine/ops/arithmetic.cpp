@@ -1,0 +1,174 @@
+// Pointwise ops of several operands, and the writes in place.
+#include <ferry/autograd.h>
+
+#include "engine/formula.h"
+#include "engine/history.h"
+
+namespace ferry {
+namespace {
+
+const Formula& addition() {
+  static const Formula formula("add", Result::promoted, [](Expr a, Expr b) { return a + b; });
+  return formula;
+}
+
+const Formula& subtraction() {
+  static const Formula formula("sub", Result::promoted, [](Expr a, Expr b) { return a - b; });
+  return formula;
+}
+
+const Formula& multiplication() {
+  static const Formula formula("mul", Result::promoted, [](Expr a, Expr b) { return a * b; });
+  return formula;
+}
+
+const Formula& division() {
+  static const Formula formula("div", Result::floating, [](Expr a, Expr b) { return a / b; });
+  return formula;
+}
+
+bool is_recorded(const Tensor& target, const Operand& other) {
+  return is_grad_enabled() && is_floating(target.dtype()) &&
+         (target.requires_grad() || (other.tensor() != nullptr && other.tensor()->requires_grad()));
+}
+
+/// target = formula(target, other). If the derivative `reads_operands`, it must not see the new values.
+const Tensor& update(const char* call, const Formula& formula, const Tensor& target, const Operand& other,
+                     bool reads_operands) {
+  check_writable(call, target);
+  Call direct = formula.bind({target, other}, call);
+  if (is_floating(direct.dtype()) > is_floating(target.dtype()) ||
+      (target.dtype() == boolean && direct.dtype() != boolean)) {
+    fail(call, "the result is ", direct.dtype(), " and cannot be stored in a ", target.dtype(),
+         " tensor; convert the target with .to(", direct.dtype(), ") first");
+  }
+  if (!is_recorded(target, other) || direct.shape() != target.shape()) {
+    direct.into({target});  // which refuses another shape
+    return target;
+  }
+  if (!reads_operands) return target.copy_(direct.run());
+  const Tensor* second = other.tensor();
+  const bool shared = second != nullptr && impl(*second).storage == impl(target).storage;
+  return target.copy_(shared ? formula(target.clone(), second->clone()) : formula(target.clone(), other));
+}
+
+void check_mask(const char* call, const Tensor& mask) {
+  check_defined(call, mask);
+  if (mask.dtype() != boolean) fail(call, "the condition is ", mask.dtype(), " and must be bool; make one with x != 0");
+}
+
+const Formula& selection() {
+  static const Formula formula("where", Result::promoted, [](Expr c, Expr a, Expr b) { return where(c, a, b); });
+  return formula;
+}
+
+}  // namespace
+
+const Tensor& Tensor::copy_(const Operand& value) const {
+  check_writable("copy_", *this);
+  const Tensor* source = value.tensor();
+  if (source != nullptr) check_defined("copy_", *source);
+  const Tensor moved = source == nullptr ? Tensor() : source->to(device());
+  Call copy = Formula::identity().bind({source == nullptr ? value : Operand(moved)}, "copy_");
+  if (source == nullptr) copy.computed_in(dtype());
+  copy.into({*this});
+  if (is_recorded(*this, value)) {
+    // The tape wants only the history of what was written, so it does not matter that the source may have changed.
+    record_overwrite(*this, moved.defined() && moved.requires_grad() ? expand(moved.to(dtype()), shape()) : detach());
+  }
+  return *this;
+}
+
+const Tensor& Tensor::operator+=(const Operand& other) const { return update("+=", addition(), *this, other, false); }
+const Tensor& Tensor::operator-=(const Operand& other) const {
+  return update("-=", subtraction(), *this, other, false);
+}
+const Tensor& Tensor::operator*=(const Operand& other) const {
+  return update("*=", multiplication(), *this, other, true);
+}
+const Tensor& Tensor::operator/=(const Operand& other) const { return update("/=", division(), *this, other, true); }
+
+Tensor add(const Operand& a, const Operand& b) { return addition()(a, b); }
+Tensor sub(const Operand& a, const Operand& b) { return subtraction()(a, b); }
+Tensor mul(const Operand& a, const Operand& b) { return multiplication()(a, b); }
+Tensor div(const Operand& a, const Operand& b) { return division()(a, b); }
+
+// Defines the public function `name` of two operands as a formula in `a` and `b`.
+#define FERRY_BINARY(name, Type, result, math)                                                \
+  Tensor name(const Type& left, const Type& right) {                                          \
+    static const Formula formula(#name, Result::result, [](Expr a, Expr b) { return math; }); \
+    return formula(left, right);                                                              \
+  }
+
+FERRY_BINARY(floor_divide, Operand, promoted, floor_divide(a, b))
+FERRY_BINARY(remainder, Operand, promoted, remainder(a, b))
+FERRY_BINARY(atan2, Operand, floating, atan2(a, b))
+FERRY_BINARY(maximum, Operand, promoted, maximum(a, b))
+FERRY_BINARY(minimum, Operand, promoted, minimum(a, b))
+FERRY_BINARY(eq, Operand, boolean, a == b)
+FERRY_BINARY(ne, Operand, boolean, a != b)
+FERRY_BINARY(lt, Operand, boolean, a < b)
+FERRY_BINARY(le, Operand, boolean, a <= b)
+FERRY_BINARY(gt, Operand, boolean, a > b)
+FERRY_BINARY(ge, Operand, boolean, a >= b)
+FERRY_BINARY(logical_and, Tensor, boolean, logical_and(a, b))
+FERRY_BINARY(logical_or, Tensor, boolean, logical_or(a, b))
+
+Tensor pow(const Operand& base, const Operand& exponent) {
+  static const Formula general("pow", Result::promoted, [](Expr a, Expr b) { return pow(a, b); });
+  // The usual exponents have cheaper forms. They still take the exponent, which counts for the dtype.
+  static const Formula squared("pow", Result::promoted, [](Expr a, Expr /*b*/) { return a * a; });
+  static const Formula cubed("pow", Result::promoted, [](Expr a, Expr /*b*/) { return a * a * a; });
+  static const Formula root("pow", Result::promoted, [](Expr a, Expr /*b*/) { return sqrt(a); });
+  if (exponent.tensor() != nullptr) return general(base, exponent);
+  const double power = exponent.number().real();
+  Call call = (power == 2 ? squared : power == 3 ? cubed : power == 0.5 ? root : general).with(base, exponent);
+  if (power < 0 && !is_floating(call.dtype())) {
+    fail("pow", "an integer to the power ", power, " is no integer; convert the base with .to(f32)");
+  }
+  return call.run();
+}
+
+Tensor lerp(const Tensor& start, const Operand& end, const Operand& weight) {
+  // Working from the nearer end makes both ends exact.
+  static const Formula formula("lerp", Result::floating, [](Expr a, Expr b, Expr t) {
+    return where(t < 0.5, a + t * (b - a), b - (1 - t) * (b - a));
+  });
+  return formula(start, end, weight);
+}
+
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  check_mask("where", condition);
+  return selection()(condition, a, b);
+}
+
+Tensor masked_fill(const Tensor& x, const Tensor& mask, Scalar value) {
+  check_mask("masked_fill", mask);
+  return selection().bind({mask, value, x}, "masked_fill").computed_in(x.dtype()).as(x.dtype()).run();
+}
+
+Tensor clamp(const Tensor& x, const std::optional<Operand>& min, const std::optional<Operand>& max) {
+  // Not maximum and minimum, which halve the gradient at a bound. A NaN bound gives NaN.
+  static const auto raise = [](Expr value, Expr low) { return where(logical_or(value < low, low != low), low, value); };
+  static const auto lower = [](Expr value, Expr high) {
+    return where(logical_or(value > high, high != high), high, value);
+  };
+  static const Formula from_below("clamp", Result::promoted, raise), from_above("clamp", Result::promoted, lower);
+  static const Formula both("clamp", Result::promoted,
+                            [](Expr value, Expr low, Expr high) { return lower(raise(value, low), high); });
+  if (!min && !max) fail("clamp", "neither bound is given; pass min, max or both");
+  if (min && max) return both(x, *min, *max);
+  return min ? from_below(x, *min) : from_above(x, *max);
+}
+
+bool allclose(const Tensor& a, const Tensor& b, double rtol, double atol) {
+  static const Formula close("allclose", Result::boolean, [](Expr x, Expr y, Expr relative, Expr absolute) {
+    const Expr gap = abs(x - y);
+    return logical_or(x == y, logical_and(gap <= absolute + relative * abs(y), gap - gap == 0));  // a finite gap
+  });
+  const NoGrad no_grad;
+  check_same_device("allclose", {a, b});
+  return all(close(a.to(f64), b.to(f64), rtol, atol)).item<bool>();
+}
+
+}  // namespace ferry

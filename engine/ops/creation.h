@@ -1,0 +1,27 @@
+// What the functions that make tensors share.
+#pragma once
+
+#include "engine/formula.h"
+
+namespace ferry {
+
+/// What a new tensor is to be, with the options checked and their defaults filled in.
+struct Blueprint {
+  Blueprint(const char* call, const Shape& shape, const Options& options, DType default_dtype = f32);
+  Blueprint(const char* call, const Tensor& model, const Options& options);
+
+  /// Evaluates a formula that has no tensor arguments.
+  Tensor make(const Formula& formula, const Arguments& arguments) const { return make(formula, arguments, dtype); }
+  Tensor make(const Formula& formula, const Arguments& arguments, DType compute) const;
+
+  /// Marks the tensor as a leaf if the options ask for it.
+  Tensor finish(const Tensor& made) const { return made.requires_grad_(requires_grad); }
+
+  const char* call;
+  Layout layout;
+  DType dtype;
+  Device device;
+  bool requires_grad;
+};
+
+}  // namespace ferry

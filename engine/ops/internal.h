@@ -1,0 +1,28 @@
+// Ops that the engine and the layers above it use, and users do not.
+#pragma once
+
+#include <ferry/tensor.h>
+
+#include <cstdint>
+
+namespace ferry {
+
+struct Folded;
+
+/// Undoes a broadcast from `shape`.
+Tensor sum_to(const Tensor& x, const Shape& shape);
+
+/// The gradients of prod, and of min and max. `gradient` broadcasts over `x`.
+Tensor prod_gradient(const Tensor& gradient, const Tensor& x, const Folded& dims);
+Tensor extreme_gradient(const Tensor& gradient, const Tensor& x, const Tensor& extreme, const Folded& dims);
+
+/// A view with dim `from` moved to `to`, and the others in their order.
+Tensor move_dim(const Tensor& x, std::size_t from, std::size_t to);
+
+/// A tensor of `shape` that holds `x` from `starts`, `steps` apart, and `fill` elsewhere: the transpose of slicing.
+Tensor embed(const Tensor& x, const Shape& shape, const Shape& starts, const Shape& steps, Scalar fill = 0);
+
+/// The loss [rows, 1] of each row of `logits` [rows, classes] with i64 `labels` [rows, 1], in the wide dtype.
+Tensor cross_entropy_rows(const Tensor& logits, const Tensor& labels, std::int64_t ignored);
+
+}  // namespace ferry

@@ -1,0 +1,92 @@
+// Pointwise ops of one tensor: math functions and activations.
+#include <limits>
+#include <numbers>
+
+#include "engine/formula.h"
+
+namespace ferry {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+}  // namespace
+
+// Defines the public function `name` as a formula in `x`.
+#define FERRY_UNARY(name, result, math)                                               \
+  Tensor name(const Tensor& input) {                                                  \
+    static const Formula formula(#name, Result::result, [](Expr x) { return math; }); \
+    return formula(input);                                                            \
+  }
+
+FERRY_UNARY(neg, promoted, -x)
+FERRY_UNARY(abs, promoted, abs(x))
+FERRY_UNARY(sign, promoted, sign(x))
+FERRY_UNARY(floor, promoted, floor(x))
+FERRY_UNARY(ceil, promoted, ceil(x))
+FERRY_UNARY(round, promoted, round(x))
+FERRY_UNARY(trunc, promoted, trunc(x))
+FERRY_UNARY(square, promoted, square(x))
+FERRY_UNARY(sqrt, floating, sqrt(x))
+FERRY_UNARY(rsqrt, floating, rsqrt(x))
+FERRY_UNARY(reciprocal, floating, 1 / x)
+FERRY_UNARY(exp, floating, exp(x))
+FERRY_UNARY(exp2, floating, pow(2, x))
+FERRY_UNARY(expm1, floating, expm1(x))
+FERRY_UNARY(log, floating, log(x))
+FERRY_UNARY(log2, floating, log(x) / std::numbers::ln2)
+FERRY_UNARY(log10, floating, log(x) / std::numbers::ln10)
+FERRY_UNARY(log1p, floating, log1p(x))
+FERRY_UNARY(sin, floating, sin(x))
+FERRY_UNARY(cos, floating, cos(x))
+FERRY_UNARY(tan, floating, tan(x))
+FERRY_UNARY(asin, floating, asin(x))
+FERRY_UNARY(acos, floating, acos(x))
+FERRY_UNARY(atan, floating, atan2(x, 1))
+FERRY_UNARY(sinh, floating, (expm1(x) - expm1(-x)) / 2)
+FERRY_UNARY(cosh, floating, (exp(x) + exp(-x)) / 2)
+FERRY_UNARY(tanh, floating, tanh(x))
+FERRY_UNARY(erf, floating, erf(x))
+
+FERRY_UNARY(logical_not, boolean, x == 0)
+FERRY_UNARY(isnan, boolean, x != x)
+
+FERRY_UNARY(relu, promoted, relu(x))
+FERRY_UNARY(sigmoid, floating, sigmoid(x))
+FERRY_UNARY(silu, floating, sigmoid(x) * x)
+FERRY_UNARY(logsigmoid, floating, where(x < 0, x - log1p(exp(x)), -log1p(exp(-x))))
+
+// x - x is 0 only for a finite x. Integers have no infinity to compare with.
+FERRY_UNARY(isfinite, boolean, x - x == 0)
+FERRY_UNARY(isinf, boolean, logical_and(x - x != 0, abs(x) == kInfinity))
+
+Tensor leaky_relu(const Tensor& x, double negative_slope) {
+  static const Formula formula("leaky_relu", Result::floating,
+                               [](Expr v, Expr slope) { return where(v > 0, v, v * slope); });
+  return formula(x, negative_slope);
+}
+
+Tensor elu(const Tensor& x, double alpha) {
+  static const Formula formula("elu", Result::floating,
+                               [](Expr v, Expr scale) { return where(v > 0, v, scale * expm1(v)); });
+  return formula(x, alpha);
+}
+
+Tensor gelu(const Tensor& x, Approximate approximate) {
+  static const Formula exact("gelu", Result::floating,
+                             [](Expr v) { return 0.5 * v * (1 + erf(v * (std::numbers::sqrt2 / 2))); });
+  // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
+  static const Formula by_tanh("gelu", Result::floating, [](Expr v) {
+    constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    return v * sigmoid(v * (kScale + kScale * 0.044715 * square(v)));
+  });
+  return approximate == Approximate::tanh ? by_tanh(x) : exact(x);
+}
+
+Tensor softplus(const Tensor& x, double beta, double threshold) {
+  static const Formula formula("softplus", Result::floating, [](Expr v, Expr scale, Expr linear_above) {
+    return where(v * scale > linear_above, v, log1p(exp(v * scale)) / scale);
+  });
+  return formula(x, beta, threshold);
+}
+
+}  // namespace ferry

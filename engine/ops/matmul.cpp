@@ -1,0 +1,148 @@
+#include "kernels/matmul.h"
+
+#include "engine/formula.h"
+#include "engine/ops/internal.h"
+#include "engine/tape.h"
+
+namespace ferry {
+namespace {
+
+/// a b + bias, of two matrices or two equal batches of them. Either may be taken transposed, so that neither a linear
+/// layer nor a gradient needs a view.
+struct Product final : Op {
+  Product(const char* call, bool transpose_a, bool transpose_b)
+      : call(call), transpose_a(transpose_a), transpose_b(transpose_b) {}
+  const char* call;
+  bool transpose_a, transpose_b;
+
+  std::string_view name() const override { return call; }
+  OpClass op_class() const override { return OpClass::matmul; }
+  Precision precision() const override { return Precision::reduced; }
+
+  Specs infer(Inputs in) const override {
+    check_dtypes(in);
+    Shape shape = in[0].shape();
+    shape[shape.size() - 2] = in[0].size(transpose_a ? -1 : -2);
+    shape.back() = in[1].size(transpose_b ? -2 : -1);
+    return {{Layout::row_major(shape), in[0].dtype()}};
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const kernels::Product product{batch_of(in[0], transpose_a), batch_of(in[1], transpose_b), batch_of(out[0], false),
+                                   in.size() == 3 ? buffer_of(in[2]).data : nullptr};
+    kernels::dispatch(stream, [&](auto& on) { matmul(on, product); });
+  }
+
+  bool kernel_accepts(Inputs in) const override {
+    return is_floating(in[0].dtype()) && in[0].numel() > 0 && in[1].numel() > 0;
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    static const Formula terms("matmul", Result::promoted, [](Expr a, Expr b) { return a * b; });
+    check_dtypes(in);
+    const Tensor a = unsqueeze(transpose_a ? transpose(in[0], -1, -2) : in[0], -1);
+    const Tensor b = unsqueeze(transpose_b ? transpose(in[1], -1, -2) : in[1], -3);
+    Call all_terms = terms.with(a, b);
+    const Tensor total = all_terms.as(wide(a.dtype())).sum(Folded(call, all_terms.shape(), -2, false)).run();
+    return Tensors{(in.size() == 3 ? total + in[2] : total).to(a.dtype())};
+  }
+
+  Saves saves(const Needs& needs) const override {
+    return {.inputs = (needs[0] ? 0b10U : 0U) | (needs[1] ? 0b01U : 0U)};
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    const Tensor& g = pass.grad();
+    Tensors grads(pass.input_count());
+    if (pass.needs(0)) {
+      grads[0] = transpose_a ? apply(Product(call, transpose_b, true), {pass.input(1), g})
+                             : apply(Product(call, false, !transpose_b), {g, pass.input(1)});
+    }
+    if (pass.needs(1)) {
+      grads[1] = transpose_b ? apply(Product(call, true, transpose_a), {g, pass.input(0)})
+                             : apply(Product(call, !transpose_a, false), {pass.input(0), g});
+    }
+    if (grads.size() == 3 && pass.needs(2)) grads[2] = sum_to(g, pass.input_port(2).shape);
+    return grads;
+  }
+
+ private:
+  void check_dtypes(Inputs in) const {
+    for (const Tensor& other : in) {
+      if (other.dtype() == in[0].dtype()) continue;
+      fail(call, "one side is ", in[0].dtype(), " and another ", other.dtype(), "; convert one with .to(",
+           promote_types(in[0].dtype(), other.dtype()), ')');
+    }
+  }
+
+  static kernels::Buffer batch_of(const Tensor& tensor, bool transposed) {
+    kernels::Buffer buffer = buffer_of(tensor);
+    if (tensor.dim() == 2) {
+      buffer.shape.insert(buffer.shape.begin(), 1);
+      buffer.strides.insert(buffer.strides.begin(), 0);
+    }
+    if (transposed) {
+      std::swap(buffer.shape[1], buffer.shape[2]);
+      std::swap(buffer.strides[1], buffer.strides[2]);
+    }
+    return buffer;
+  }
+};
+
+Shape leading(const Tensor& x, std::size_t but_last) { return {x.shape().begin(), x.shape().end() - but_last}; }
+
+/// [..., k] times one matrix is a single product of all the rows.
+Tensor rows_times(const Product& product, const Tensor& x, const Tensor& matrix, const Tensor& bias) {
+  Shape shape = leading(x, 1);
+  const Tensor rows = reshape(x, {kernels::numel(shape), x.size(-1)});
+  const Tensor result =
+      bias.defined() ? apply(product, {rows, matrix, bias.contiguous()}) : apply(product, {rows, matrix});
+  shape.push_back(result.size(1));
+  return reshape(result, shape);
+}
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  check_same_device("matmul", {a, b});
+  if (a.dim() == 0 || b.dim() == 0) {
+    fail("matmul", "the shapes are ", a.shape(), " and ", b.shape(),
+         ", and each needs a dim; scale by a 0-d tensor with *");
+  }
+  const int64_t inner = b.size(b.dim() == 1 ? 0 : -2);
+  if (a.size(-1) != inner) {
+    fail("matmul", a.shape(), " times ", b.shape(), " needs equal inner sizes, not ", a.size(-1), " and ", inner,
+         "; transpose or reshape one side");
+  }
+  const Product product("matmul", false, false);
+  if (b.dim() == 1) return squeeze(matmul(a, unsqueeze(b, 1)), -1);
+  if (b.dim() == 2) return rows_times(product, a, b, {});
+  if (a.dim() == 1) return squeeze(matmul(unsqueeze(a, 0), b), -2);
+
+  const Shape batch = broadcast_shapes("matmul", leading(a, 2), leading(b, 2));
+  const auto with_batch = [&](int64_t rows, int64_t columns) {
+    Shape shape = batch;
+    shape.push_back(rows);
+    shape.push_back(columns);
+    return shape;
+  };
+  const auto stacked = [&](const Tensor& x) {
+    return reshape(expand(x, with_batch(x.size(-2), x.size(-1))), {kernels::numel(batch), x.size(-2), x.size(-1)});
+  };
+  return reshape(apply(product, {stacked(a), stacked(b)}), with_batch(a.size(-2), b.size(-1)));
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  check_same_device("linear", {x, weight});
+  if (weight.dim() != 2 || x.dim() == 0 || x.size(-1) != weight.size(1)) {
+    fail("linear", "the input has shape ", x.shape(), " and the weight ", weight.shape(),
+         "; they must be [..., in_features] and [out_features, in_features]");
+  }
+  if (bias.defined() && bias.shape() != Shape{weight.size(0)}) {
+    fail("linear", "the bias has shape ", bias.shape(), "; for a weight of ", weight.shape(), " it must be [",
+         weight.size(0), ']');
+  }
+  return rows_times(Product("linear", false, true), x, weight, bias);
+}
+
+}  // namespace ferry

@@ -1,0 +1,202 @@
+// Ops that put elements in other places, in new memory.
+#include <algorithm>
+#include <utility>
+
+#include "engine/formula_op.h"
+#include "engine/ops/internal.h"
+#include "engine/tape.h"
+
+namespace ferry {
+namespace {
+
+struct Movement : Op {
+  OpClass op_class() const override { return OpClass::movement; }
+};
+
+/// A dense layout of `shape` with its dims in the memory order of `model`.
+Layout ordered_like(const Tensor& model, const Shape& shape) {
+  if (model.is_contiguous()) return Layout::row_major(shape);
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (model.shape()[d] == 1 && shape[d] != 1) return Layout::row_major(shape);  // the model does not tell
+  }
+  return Layout{shape, model.strides()}.packed();
+}
+
+struct Cat final : Movement {
+  explicit Cat(std::size_t dim) : dim(dim) {}
+  std::size_t dim;
+
+  std::string_view name() const override { return "cat"; }
+
+  Specs infer(Inputs in) const override {
+    Shape shape = in[0].shape();
+    DType dtype = in[0].dtype();
+    for (std::size_t i = 1; i < in.size(); ++i) {
+      Shape other = in[i].shape();
+      if (other.size() == shape.size()) other[dim] = shape[dim] += other[dim];
+      if (other != shape) {
+        fail("cat", "tensor 0 has shape ", in[0].shape(), " and tensor ", i, ' ', in[i].shape(),
+             "; they must agree in every dim but ", dim);
+      }
+      dtype = promote_types(dtype, in[i].dtype());
+    }
+    return {{ordered_like(in[0], shape), dtype}};
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const kernels::Buffer whole = buffer_of(out[0]);
+    int64_t start = 0;
+    for (const Tensor& piece : in) {
+      kernels::copy(stream, buffer_of(piece), whole.slice(dim, start, piece.shape()[dim]));
+      start += piece.shape()[dim];
+    }
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    Shape sizes;
+    for (std::size_t i = 0; i < pass.input_count(); ++i) sizes.push_back(pass.input_port(i).shape[dim]);
+    return split(pass.grad(), sizes, static_cast<int64_t>(dim));
+  }
+};
+
+struct Embed final : Movement {
+  Embed(Shape shape, Shape starts, Shape steps, Scalar fill)
+      : shape(std::move(shape)), starts(std::move(starts)), steps(std::move(steps)), fill(fill) {}
+  Shape shape, starts, steps;
+  Scalar fill;
+
+  std::string_view name() const override { return "pad"; }
+  Specs infer(Inputs in) const override { return {{ordered_like(in[0], shape), in[0].dtype()}}; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    kernels::Buffer region = buffer_of(out[0]);
+    kernels::fill(stream, number_source(fill), region);
+    for (std::size_t d = 0; d < shape.size(); ++d) region = region.slice(d, starts[d], in[0].shape()[d], steps[d]);
+    kernels::copy(stream, buffer_of(in[0]), region);
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    Tensor gradient = pass.grad();
+    const Shape& inner = pass.input_port().shape;
+    for (std::size_t d = 0; d < shape.size(); ++d) {
+      if (inner[d] == shape[d]) continue;
+      gradient = slice(gradient, static_cast<int64_t>(d), starts[d], starts[d] + inner[d] * steps[d], steps[d]);
+    }
+    return {gradient};
+  }
+};
+
+struct Flip final : Movement {
+  explicit Flip(Shape dims) : dims(std::move(dims)) {}
+  Shape dims;
+
+  std::string_view name() const override { return "flip"; }
+  Specs infer(Inputs in) const override { return {{impl(in[0]).layout.packed(), in[0].dtype()}}; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    kernels::Buffer from = buffer_of(in[0]);
+    for (const int64_t dim : dims) from = from.slice(dim, from.shape[dim] - 1, from.shape[dim], -1);
+    kernels::copy(stream, from, buffer_of(out[0]));
+  }
+
+  Tensors backward(const Backward& pass) const override { return {apply(*this, {pass.grad()})}; }
+};
+
+/// Keeps the elements whose column less their row is at most `diagonal`, or with `sign` -1 at least.
+Tensor triangle(const char* call, const Tensor& x, int64_t diagonal, int sign) {
+  static const Formula inside("triangle", Result::boolean, [](Expr row, Expr column, Expr side, Expr limit) {
+    return side * (column - row) <= side * limit;
+  });
+  check_defined(call, x);
+  if (x.dim() < 2) fail(call, "the tensor has shape ", x.shape(), " and needs at least 2 dims; add one with unsqueeze");
+  const Shape plane{x.size(-2), x.size(-1)};
+  const int64_t limit = std::clamp(diagonal, -plane[0], plane[1]);
+  return where(
+      inside.with(Argument::position(plane, 0), Argument::position(plane, 1), sign, limit).on(x.device()).run(), x,
+      false);
+}
+
+void check_list(const char* call, const std::vector<Tensor>& tensors) {
+  if (tensors.empty()) fail(call, "the list is empty; pass at least one tensor");
+  check_same_device(call, tensors);
+}
+
+}  // namespace
+
+Tensor cat(const std::vector<Tensor>& tensors, int64_t dim) {
+  check_list("cat", tensors);
+  if (tensors[0].dim() == 0) fail("cat", "the tensors are 0-d and have no dim to join along; use stack");
+  return apply_all(std::make_shared<const Cat>(wrap_dim("cat", dim, tensors[0].dim())), tensors)[0];
+}
+
+Tensor stack(const std::vector<Tensor>& tensors, int64_t dim) {
+  check_list("stack", tensors);
+  const auto at = static_cast<int64_t>(wrap_dim("stack", dim, tensors[0].dim() + 1));
+  std::vector<Tensor> layers;
+  for (const Tensor& tensor : tensors) {
+    if (tensor.shape() != tensors[0].shape()) {
+      fail("stack", "tensor 0 has shape ", tensors[0].shape(), " and tensor ", layers.size(), ' ', tensor.shape(),
+           "; they must be equal, so pad them or use cat");
+    }
+    layers.push_back(unsqueeze(tensor, at));
+  }
+  return cat(layers, at);
+}
+
+Tensor embed(const Tensor& x, const Shape& shape, const Shape& starts, const Shape& steps, Scalar fill) {
+  return apply(Embed(shape, starts, steps, fill), {x});
+}
+
+Tensor pad(const Tensor& x, const Shape& widths, Scalar value) {
+  check_defined("pad", x);
+  if (widths.size() % 2 != 0 || widths.size() > 2 * x.shape().size()) {
+    fail("pad", "the widths ", widths, " do not suit shape ", x.shape(),
+         "; give a (before, after) pair for each of its last dims");
+  }
+  Tensor kept = x;
+  Shape shape = x.shape(), starts(shape.size(), 0);
+  for (std::size_t pair = 0; pair < widths.size(); pair += 2) {
+    const std::size_t d = shape.size() - 1 - pair / 2;
+    const int64_t before = widths[pair], after = widths[pair + 1], size = shape[d];
+    if (std::min(before, after) < -size || std::min<int64_t>(before, 0) + std::min<int64_t>(after, 0) < -size) {
+      fail("pad", "the widths ", widths, " crop more than dim ", d, " of shape ", x.shape(), " holds; crop less");
+    }
+    checked_numel("pad", {std::max<int64_t>({before, after, 0})});
+    const int64_t first = std::max<int64_t>(-before, 0), last = size + std::min<int64_t>(after, 0);
+    if (last - first < size) kept = slice(kept, static_cast<int64_t>(d), first, last);
+    shape[d] += before + after;
+    starts[d] = std::max<int64_t>(before, 0);
+  }
+  return embed(kept, shape, starts, Shape(shape.size(), 1), value);
+}
+
+Tensor flip(const Tensor& x, const Dims& dims) {
+  check_defined("flip", x);
+  const Folded named("flip", x.shape(), dims, true);
+  Shape reversed;
+  for (std::size_t d = 0; d < named.kept.size(); ++d) {
+    if (named.kept[d] != x.shape()[d]) reversed.push_back(static_cast<int64_t>(d));
+  }
+  return apply(Flip(reversed), {x});
+}
+
+Tensor repeat(const Tensor& x, const Shape& repeats) {
+  check_defined("repeat", x);
+  if (repeats.size() < x.shape().size()) {
+    fail("repeat", "the counts ", repeats, " are too few for shape ", x.shape(), "; give one for each dim");
+  }
+  Shape spaced, tiled, result;
+  for (std::size_t d = 0, missing = repeats.size() - x.shape().size(); d < repeats.size(); ++d) {
+    const int64_t size = d < missing ? 1 : x.shape()[d - missing];
+    for (const int64_t part : {int64_t{1}, size}) spaced.push_back(part);
+    for (const int64_t part : {repeats[d], size}) tiled.push_back(part);
+    result.push_back(checked_numel("repeat", {repeats[d], size}));
+  }
+  return reshape(Formula::identity().bind({reshape(x, spaced)}, "repeat").laid_out(Layout::row_major(tiled)).run(),
+                 result);
+}
+
+Tensor tril(const Tensor& x, int64_t diagonal) { return triangle("tril", x, diagonal, 1); }
+Tensor triu(const Tensor& x, int64_t diagonal) { return triangle("triu", x, diagonal, -1); }
+
+}  // namespace ferry

@@ -1,0 +1,99 @@
+// Random numbers are arguments that a kernel makes for itself, so they fuse, and dropout keeps no mask.
+#include <ferry/create.h>
+#include <ferry/random.h>
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+
+#include "engine/ops/creation.h"
+
+namespace ferry {
+namespace {
+
+using Kind = kernels::Source::Kind;
+
+/// The generator moves on only if `use` succeeds.
+template <class Use>
+Tensor draw(Kind kind, const Shape& shape, Generator& generator, const Use& use) {
+  Tensor result = use(Argument::generated(kind, shape, generator.seed, generator.counter));
+  ++generator.counter;
+  return result;
+}
+
+Tensor real_numbers(Kind kind, const Blueprint& blueprint, Generator& generator) {
+  static const Formula coarse("rand", Result::floating, [](Expr u, Expr steps) { return floor(u * steps) / steps; });
+  const DType dtype = blueprint.dtype;
+  if (!is_floating(dtype))
+    fail(blueprint.call, "the dtype is ", dtype, " and must be floating; use randint for integers");
+  return draw(kind, blueprint.layout.shape, generator, [&](const Argument& numbers) {
+    // Rounding to the nearest half value could give 1.
+    if (kind == Kind::uniform && dtype != wide(dtype))
+      return blueprint.make(coarse, {numbers, dtype == f16 ? 2048 : 256});
+    return blueprint.make(Formula::identity(), {numbers});
+  });
+}
+
+}  // namespace
+
+Generator& default_generator() {
+  static std::atomic<std::uint64_t> threads{0};
+  thread_local Generator generator{.seed = 0x5EED0F0000000000 + threads++};
+  return generator;
+}
+
+void manual_seed(std::uint64_t seed) { default_generator() = {.seed = seed}; }
+
+Tensor rand(const Shape& shape, const Options& options, Generator& generator) {
+  return real_numbers(Kind::uniform, Blueprint("rand", shape, options), generator);
+}
+
+Tensor randn(const Shape& shape, const Options& options, Generator& generator) {
+  return real_numbers(Kind::normal, Blueprint("randn", shape, options), generator);
+}
+
+Tensor rand_like(const Tensor& model, const Options& options, Generator& generator) {
+  return real_numbers(Kind::uniform, Blueprint("rand_like", model, options), generator);
+}
+
+Tensor randn_like(const Tensor& model, const Options& options, Generator& generator) {
+  return real_numbers(Kind::normal, Blueprint("randn_like", model, options), generator);
+}
+
+Tensor randint(int64_t low, int64_t high, const Shape& shape, const Options& options, Generator& generator) {
+  static const Formula formula("randint", Result::promoted, [](Expr u, Expr first, Expr count) {
+    return first + minimum(floor(u * count), count - 1);
+  });
+  constexpr int64_t kLargest = int64_t{1} << 52;  // the draw is made in f64
+  if (low >= high || low < -kLargest || high > kLargest) {
+    fail("randint", "the range is [", low, ", ", high, "); low must be below high, and both within 2^52 of zero");
+  }
+  const Blueprint blueprint("randint", shape, options, i64);
+  return draw(Kind::uniform, shape, generator, [&](const Argument& u) {
+    return blueprint.make(formula, {u, low, high - low}, f64);
+  });
+}
+
+Tensor randperm(int64_t count, const Options& options, Generator& generator) {
+  const Blueprint blueprint("randperm", Shape{count}, options, i64);
+  const std::vector<double> draws = rand({count}, {.dtype = f64}, generator).to_vector<double>();
+  std::vector<int64_t> order(draws.size());
+  std::iota(order.begin(), order.end(), 0);
+  for (std::size_t i = 1; i < order.size(); ++i) {
+    std::swap(order[i], order[std::min(static_cast<std::size_t>(draws[i] * static_cast<double>(i + 1)), i)]);
+  }
+  return tensor(order, {count}, options);
+}
+
+Tensor dropout(const Tensor& x, double p, bool training, Generator& generator) {
+  static const Formula formula("dropout", Result::floating, [](Expr value, Expr u, Expr rate, Expr scale) {
+    return where(u < rate, 0, value * scale);
+  });
+  check_floating("dropout", x);
+  if (!(p >= 0 && p <= 1)) fail("dropout", "p is ", p, "; it is a probability, so use a value from 0 to 1");
+  if (!training || p == 0) return x;
+  return draw(Kind::uniform, x.shape(), generator,
+              [&](const Argument& u) { return formula(x, u, p, p == 1 ? 0 : 1 / (1 - p)); });
+}
+
+}  // namespace ferry

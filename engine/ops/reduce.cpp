@@ -1,0 +1,194 @@
+// Reductions. Statistics are formulas folded in one kernel, so their terms are never stored or rounded.
+#include <ferry/autograd.h>
+#include <ferry/create.h>
+
+#include <cmath>
+#include <limits>
+
+#include "engine/formula.h"
+#include "engine/ops/internal.h"
+
+namespace ferry {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+Folded folded(const char* call, const Tensor& x, const Dims& dims, bool keepdim) {
+  check_defined(call, x);
+  return {call, x.shape(), dims, keepdim};
+}
+
+Call plain(const char* call, const Tensor& x) { return Formula::identity().bind({x}, call); }
+
+/// Sums and products of integers are i64.
+DType total_dtype(const Tensor& x) { return is_floating(x.dtype()) ? x.dtype() : i64; }
+
+Tensor extreme(const char* call, Fold fold, const Tensor& x, const Folded& dims) {
+  if (dims.count == 0) {
+    fail(call, "the tensor of shape ", x.shape(), " has no elements along the reduced dims; check numel() first");
+  }
+  return plain(call, x).fold(fold, dims).run();
+}
+
+Tensor arg_extreme(const char* call, Fold fold, const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
+  static const Formula place("arg", Result::promoted, [](Expr value, Expr best, Expr index, Expr none) {
+    return where(logical_or(value == best, value != value), index, none);
+  });
+  const NoGrad no_grad;
+  const Folded dims = folded(call, x, dim ? Dims(*dim) : Dims(), keepdim);
+  const Tensor best = extreme(call, fold, x, dims.keeping_dims());
+  const Argument index =
+      dim && x.dim() > 0 ? Argument::position(x.shape(), wrap_dim(call, *dim, x.dim())) : Argument::index(x.shape());
+  const bool too_long_for_f32 = is_floating(x.dtype()) && dims.count > int64_t{1} << 24;
+  return place.bind({x, best, index, dims.count}, call)
+      .computed_in(too_long_for_f32 ? f64 : x.dtype())
+      .as(i64)
+      .fold(Fold::min, dims)
+      .run();
+}
+
+Tensor truth(const char* call, Fold fold, const Tensor& x, const Dims& dims, bool keepdim) {
+  static const Formula nonzero("nonzero", Result::boolean, [](Expr value) { return value != 0; });
+  return nonzero.bind({x}, call).fold(fold, folded(call, x, dims, keepdim)).run();
+}
+
+/// The variance in the wide dtype. Deviations are taken from a rounded mean, whose error their own sum removes.
+Tensor wide_variance(const char* call, const Tensor& x, const Dims& dims, const VarOptions& options) {
+  static const Formula moments("var", Result::floating, [](Expr value, Expr centre) {
+    return Exprs{value - centre, square(value - centre)};
+  });
+  static const Formula variance("var", Result::floating, [](Expr first, Expr second, Expr scale) {
+    const Expr spread = second - first * first;
+    return where(spread < 0, 0, spread) * scale;
+  });
+  check_floating(call, x);
+  const Folded over = folded(call, x, dims, options.keepdim);
+  const auto count = static_cast<double>(over.count);
+  const Tensor centre = plain(call, x.detach()).as(wide(x.dtype())).sum(over.keeping_dims(), count).run();
+  const Tensors means = moments.bind({x, centre}, call).as(wide(x.dtype())).sum(over, count).run_all();
+  return variance.bind({means[0], means[1], count / std::max(count - options.correction, 0.0)}, call).run();
+}
+
+/// The p-th root, with a zero gradient at zero, where the true one is infinite.
+Tensor root(const char* call, const Tensor& total, double p, DType dtype) {
+  static const Formula square_root("root", Result::floating, [](Expr s) { return where(s == 0, 0, sqrt(s)); });
+  static const Formula any_root("root", Result::floating,
+                                [](Expr s, Expr power) { return where(s == 0, 0, pow(s, power)); });
+  return (p == 2 ? square_root.bind({total}, call) : any_root.bind({total, 1 / p}, call)).as(dtype).run();
+}
+
+/// For each entry of a row of `x` [rows, n], the product of the others. It never divides, so zeros need no care at any
+/// order: the two halves are multiplied in pairs, and what is left out of a pair is found in the same way.
+Tensor product_of_others(const Tensor& x) {
+  const int64_t count = x.size(1), half = (count + 1) / 2;
+  if (count <= 1) return ones_like(x);
+  const Tensor first = slice(x, 1, 0, half), second = pad(slice(x, 1, half), {0, count % 2}, 1);
+  const Tensor beyond_pair = product_of_others(first * second);
+  return slice(cat({beyond_pair * second, beyond_pair * first}, 1), 1, 0, count);
+}
+
+}  // namespace
+
+Tensor sum(const Tensor& x, const Dims& dims, bool keepdim) {
+  return plain("sum", x).as(total_dtype(x)).sum(folded("sum", x, dims, keepdim)).run();
+}
+
+Tensor sum_to(const Tensor& x, const Shape& shape) {
+  return x.shape() == shape ? x : plain("sum", x).sum(Folded::down_to(x.shape(), shape)).run();
+}
+
+Tensor mean(const Tensor& x, const Dims& dims, bool keepdim) {
+  check_floating("mean", x);
+  const Folded over = folded("mean", x, dims, keepdim);
+  return plain("mean", x).sum(over, static_cast<double>(over.count)).run();
+}
+
+Tensor prod(const Tensor& x, const Dims& dims, bool keepdim) {
+  return plain("prod", x).as(total_dtype(x)).fold(Fold::prod, folded("prod", x, dims, keepdim)).run();
+}
+
+Tensor prod_gradient(const Tensor& gradient, const Tensor& x, const Folded& dims) {
+  static const Formula link("prod_backward", Result::floating, [](Expr g, Expr others) { return chain(g, others); });
+  Shape order, restore(x.shape().size());
+  for (const bool folds : {false, true}) {
+    for (std::size_t d = 0; d < x.shape().size(); ++d) {
+      if ((dims.kept[d] == 1) != folds) continue;
+      restore[d] = static_cast<int64_t>(order.size());
+      order.push_back(static_cast<int64_t>(d));
+    }
+  }
+  const Tensor sorted = permute(x.to(wide(x.dtype())), order);
+  const Tensor others = product_of_others(reshape(sorted, {kernels::numel(dims.kept), dims.count}));
+  return link(gradient, permute(reshape(others, sorted.shape()), restore));
+}
+
+Tensor min(const Tensor& x, const Dims& dims, bool keepdim) {
+  return extreme("min", Fold::min, x, folded("min", x, dims, keepdim));
+}
+
+Tensor max(const Tensor& x, const Dims& dims, bool keepdim) {
+  return extreme("max", Fold::max, x, folded("max", x, dims, keepdim));
+}
+
+Tensor extreme_gradient(const Tensor& gradient, const Tensor& x, const Tensor& extreme, const Folded& dims) {
+  static const auto hit = [](Expr value, Expr best) { return logical_or(value == best, value != value); };
+  static const Formula hits("ties", Result::floating, hit);
+  static const Formula share("extreme_backward", Result::floating, [](Expr value, Expr best, Expr g, Expr ties) {
+    return where(hit(value, best), g / ties, 0);
+  });
+  const Tensor values = x.detach(), best = reshape(extreme.detach(), dims.kept);
+  const Tensor ties = hits.with(values, best).as(wide(x.dtype())).sum(dims.keeping_dims()).run();
+  return share.with(values, best, gradient, ties).as(x.dtype()).run();
+}
+
+Tensor argmin(const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
+  return arg_extreme("argmin", Fold::min, x, dim, keepdim);
+}
+
+Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
+  return arg_extreme("argmax", Fold::max, x, dim, keepdim);
+}
+
+Tensor all(const Tensor& x, const Dims& dims, bool keepdim) { return truth("all", Fold::prod, x, dims, keepdim); }
+Tensor any(const Tensor& x, const Dims& dims, bool keepdim) { return truth("any", Fold::sum, x, dims, keepdim); }
+
+Tensor var(const Tensor& x, const Dims& dims, VarOptions options) {
+  return wide_variance("var", x, dims, options).to(x.dtype());
+}
+
+Tensor stddev(const Tensor& x, const Dims& dims, VarOptions options) {
+  return root("stddev", wide_variance("stddev", x, dims, options), 2, x.dtype());
+}
+
+Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
+  static const auto shift = [](Expr peak) { return where(abs(peak) == kInfinity, 0, peak); };
+  static const Formula term("logsumexp", Result::floating,
+                            [](Expr value, Expr peak) { return exp(value - shift(peak)); });
+  static const Formula finish("logsumexp", Result::floating, [](Expr total, Expr peak) {
+    return where(total == 0, -kInfinity, log(total) + shift(peak));
+  });
+  const Folded over = folded("logsumexp", x, dims, keepdim);
+  const DType dtype = is_floating(x.dtype()) ? x.dtype() : f32;
+  const Tensor peak =
+      plain("logsumexp", x.detach()).computed_in(dtype).as(dtype).fold(Fold::max, over.keeping_dims()).run();
+  const Tensor total = term.with(x, peak).as(wide(dtype)).sum(over).run();
+  return finish.with(total, reshape(peak, over.result)).as(dtype).run();
+}
+
+Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
+  static const Formula squares("norm", Result::floating, [](Expr value) { return square(value); });
+  static const Formula sizes("norm", Result::floating, [](Expr value) { return abs(value); });
+  static const Formula nonzeros("norm", Result::floating, [](Expr value) { return value != 0; });
+  static const Formula powers("norm", Result::floating, [](Expr value, Expr power) {
+    return where(logical_and(value == 0, power > 0), 0, pow(abs(value), power));
+  });
+  check_floating("norm", x);
+  const Folded over = folded("norm", x, dims, keepdim);
+  if (std::isinf(p)) return extreme("norm", p > 0 ? Fold::max : Fold::min, abs(x), over);
+  if (p == 0 || p == 1) return (p == 0 ? nonzeros : sizes).with(x).sum(over).run();
+  // In f64, the squares of f32 values neither overflow nor vanish.
+  const Tensor total = (p == 2 ? squares.with(x) : powers.with(x, p)).computed_in(f64).as(f64).sum(over).run();
+  return root("norm", total, p, x.dtype());
+}
+
+}  // namespace ferry

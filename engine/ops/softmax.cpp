@@ -1,0 +1,123 @@
+// Softmax and the rows of cross-entropy: fused kernels over the last dim.
+#include "kernels/softmax.h"
+
+#include <limits>
+
+#include "engine/formula.h"
+#include "engine/ops/internal.h"
+#include "engine/tape.h"
+
+namespace ferry {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+kernels::Rows rows_of(const Tensor& x) { return {buffer_of(x).data, x.dtype(), x.numel() / x.size(-1), x.size(-1)}; }
+
+/// What the kernels find for each row, in simple ops: its peak, and the log of the sum of exp(x - peak).
+std::pair<Tensor, Tensor> row_statistics(const Tensor& x) {
+  const Tensor largest = x.numel() > 0 ? max(x.detach(), -1, true) : sum(x.detach(), -1, true);
+  const Tensor masked = largest == -kInfinity, peak = where(masked, 0, largest);
+  return {peak, where(masked, 0, logsumexp(x - peak, -1, true))};
+}
+
+struct Softmax final : Op {
+  explicit Softmax(bool log) : log(log) {}
+  bool log;
+
+  std::string_view name() const override { return log ? "log_softmax" : "softmax"; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+  Specs infer(Inputs in) const override { return {{Layout::row_major(in[0].shape()), in[0].dtype()}}; }
+  bool kernel_accepts(Inputs in) const override { return in[0].numel() > 0; }
+  Saves saves(const Needs& /*needs*/) const override { return {.outputs = 1}; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    kernels::dispatch(stream, [&](auto& on) { softmax(on, rows_of(in[0]), buffer_of(out[0]).data, log); });
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    const Tensor x = in[0].to(wide(in[0].dtype()));
+    const auto [peak, log_sum] = row_statistics(x);
+    const Tensor logarithm = x - peak - log_sum;
+    return Tensors{(log ? logarithm : exp(logarithm)).to(in[0].dtype())};
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    // A zero probability passes no gradient, whatever arrives for it: that of p log p is infinite there.
+    static const Formula weighted("softmax_backward", Result::floating, [](Expr g, Expr y) { return chain(y, g); });
+    static const Formula plain("softmax_backward", Result::floating,
+                               [](Expr g, Expr y, Expr total) { return chain(y, g - total); });
+    static const Formula logged("log_softmax_backward", Result::floating,
+                                [](Expr g, Expr y, Expr total) { return g - chain(total, exp(y)); });
+    const Tensor &g = pass.grad(), y = pass.output();
+    Call terms = log ? Formula::identity().with(g) : weighted.with(g, y);
+    const Tensor total = terms.as(wide(y.dtype())).sum(Folded(name(), y.shape(), -1, true)).run();
+    return {(log ? logged : plain).with(g, y, total).as(y.dtype()).run()};
+  }
+};
+
+/// Outputs: each row's loss, log-sum and peak. With the last two, the gradient is pointwise in the logits.
+struct CrossEntropy final : Op {
+  explicit CrossEntropy(int64_t ignored) : ignored(ignored) {}
+  int64_t ignored;
+
+  std::string_view name() const override { return "cross_entropy"; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+  Specs infer(Inputs in) const override { return Specs(3, {Layout::row_major(in[1].shape()), wide(in[0].dtype())}); }
+  bool kernel_accepts(Inputs in) const override { return in[0].numel() > 0; }
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = 0b11, .outputs = 0b110}; }
+  bool is_differentiable(std::size_t output) const override { return output < 2; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const kernels::CrossEntropyRows rows{buffer_of(out[0]).data, buffer_of(out[1]).data, buffer_of(out[2]).data};
+    kernels::dispatch(
+        stream, [&](auto& on) { cross_entropy(on, rows_of(in[0]), buffer_of(in[1]).as<int64_t>(), ignored, rows); });
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    const Tensor x = in[0].to(wide(in[0].dtype())), skipped = in[1] == ignored;
+    const auto [peak, log_sum] = row_statistics(x);
+    const Tensor chosen = gather(x, 1, where(skipped, 0, in[1]));
+    return Tensors{where(skipped, 0, log_sum - (chosen - peak)), log_sum, peak};
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    static const Formula formula(
+        "cross_entropy_backward", Result::floating,
+        [](Expr x, Expr peak, Expr log_sum, Expr g_loss, Expr g_log_sum, Expr column, Expr label, Expr skip) {
+          const Expr g = where(label == skip, 0, g_loss);
+          return chain(g + g_log_sum, exp(x - peak - log_sum)) - where(column == label, g, 0);
+        });
+    const auto gradient = [&](std::size_t output) {
+      return pass.grad(output).defined() ? Operand(pass.grad(output)) : Operand(0);
+    };
+    const Tensor x = pass.input(0);
+    const bool too_long_for_f32 = x.size(1) > int64_t{1} << 24;
+    return {formula
+                .with(x, pass.output(2), pass.output(1), gradient(0), gradient(1), Argument::position(x.shape(), 1),
+                      pass.input(1), ignored)
+                .computed_in(too_long_for_f32 ? f64 : x.dtype())
+                .as(x.dtype())
+                .run()};
+  }
+};
+
+Tensor along(const Softmax& op, const Tensor& x, int64_t dim) {
+  check_floating(op.name(), x);
+  const std::size_t at = wrap_dim(op.name(), dim, x.dim());
+  if (x.dim() == 0) return squeeze(along(op, unsqueeze(x, 0), 0));
+  const std::size_t last = x.shape().size() - 1;
+  const Tensor result = move_dim(apply(op, {move_dim(x, at, last).contiguous()}), last, at);
+  return x.is_contiguous() ? result.contiguous() : result;
+}
+
+}  // namespace
+
+Tensor softmax(const Tensor& x, int64_t dim) { return along(Softmax(false), x, dim); }
+Tensor log_softmax(const Tensor& x, int64_t dim) { return along(Softmax(true), x, dim); }
+
+Tensor cross_entropy_rows(const Tensor& logits, const Tensor& labels, int64_t ignored) {
+  return apply(CrossEntropy(ignored), {logits.contiguous(), labels.contiguous()});
+}
+
+}  // namespace ferry

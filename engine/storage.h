@@ -1,0 +1,71 @@
+// The memory behind tensors, and the ordering of the streams that use it.
+#pragma once
+
+#include <ferry/device.h>
+#include <ferry/tensor.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+
+namespace ferry {
+
+kernels::Backend& backend_of(const Device& device);
+
+enum class Use { read, write };
+
+/// A block that belongs to its device's compute stream. Work on any other stream leaves a fence here, and whoever
+/// comes next waits for it: only then, so that communication runs beside compute for as long as it can.
+class Storage {
+ public:
+  Storage(kernels::Backend& backend, std::size_t bytes);
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  void* data() const { return data_; }
+  std::size_t bytes() const { return bytes_; }
+  kernels::Backend& backend() const { return backend_; }
+
+  /// Counts the writes, so that the tape can tell that a tensor it saved has changed.
+  std::uint64_t version() const { return version_.load(std::memory_order_relaxed); }
+  void count_write() { version_.fetch_add(1, std::memory_order_relaxed); }
+
+  /// Makes `stream` wait for the other streams' work that conflicts with `use`.
+  void await(kernels::Stream& stream, Use use) {
+    if (fenced_.load(std::memory_order_acquire)) await_fences(stream, use);
+  }
+
+  /// Notes work on a stream other than the device's compute stream.
+  void leave_fence(kernels::Stream& stream, const kernels::Fence& fence, Use use);
+
+ private:
+  struct Visit {
+    kernels::Stream* stream;
+    kernels::Fence fence;
+    Use use;
+  };
+
+  void await_fences(kernels::Stream& stream, Use use);
+
+  kernels::Backend& backend_;
+  std::size_t bytes_;
+  void* data_;
+  std::atomic<std::uint64_t> version_{0};
+  std::atomic<bool> fenced_{false};
+  std::mutex mutex_;
+  std::vector<Visit> visits_;  // at most one for each stream and use
+};
+
+/// Calls `launch`, which queues work on `stream` that touches tensors of any devices. That work is ordered after what
+/// is already queued on them, and before what comes later, their release included.
+void run_fenced(kernels::Stream& stream, std::span<const Tensor> reads, std::span<const Tensor> writes,
+                const std::function<void()>& launch);
+
+}  // namespace ferry

@@ -1,0 +1,64 @@
+#include <ferry/autograd.h>
+#include <ferry/ops.h>
+
+#include "engine/tensor_impl.h"
+#include "kernels/map.h"
+
+namespace ferry {
+
+std::int64_t Scalar::whole() const { return dtype_ == f64 ? scalar::convert<std::int64_t>(real_) : whole_; }
+
+const Shape& Tensor::shape() const { return impl(*this).layout.shape; }
+const Strides& Tensor::strides() const { return impl(*this).layout.strides; }
+std::int64_t Tensor::numel() const { return kernels::numel(shape()); }
+DType Tensor::dtype() const { return impl(*this).dtype; }
+Device Tensor::device() const { return impl(*this).device; }
+bool Tensor::is_contiguous() const { return impl(*this).layout.is_row_major(); }
+Tensor Tensor::detach() const { return alias(*this, impl(*this).layout); }
+Tensor Tensor::operator[](std::int64_t index) const { return select(*this, 0, index); }
+
+std::int64_t Tensor::size(std::int64_t dim) const {
+  if (shape().empty()) fail("size", "dim ", dim, " was asked of a 0-d tensor, which has none; use numel()");
+  return shape()[wrap_dim("size", dim, this->dim())];
+}
+
+void Tensor::read(void* to, DType as) const {
+  const NoGrad no_grad;
+  const Tensor host = this->to(cpu());
+  kernels::copy(backend_of(cpu()).compute(), buffer_of(host), kernels::dense_buffer(to, as, shape()));
+}
+
+void Tensor::read_item(void* to, DType as) const {
+  check_defined("item", *this);
+  if (numel() != 1) {
+    fail("item", "the tensor has shape ", shape(), " and not one element; reduce it first, or use to_vector()");
+  }
+  read(to, as);
+}
+
+Tensor allocate(Layout layout, DType dtype, const Device& device) {
+  auto storage = std::make_shared<Storage>(backend_of(device), kernels::numel(layout.shape) * itemsize(dtype));
+  return detail::TensorImpl::make(std::move(storage), std::move(layout), dtype, device);
+}
+
+Tensor alias(const Tensor& tensor, Layout layout) {
+  const detail::TensorImpl& from = impl(tensor);
+  return detail::TensorImpl::make(from.storage, std::move(layout), from.dtype, from.device);
+}
+
+kernels::Buffer buffer_of(const Tensor& tensor) {
+  const detail::TensorImpl& from = impl(tensor);
+  kernels::Buffer buffer{from.storage->data(), from.dtype, from.layout.shape, from.layout.strides};
+  if (from.layout.offset != 0) buffer.data = tensor.numel() == 0 ? nullptr : buffer.at(from.layout.offset);
+  return buffer;
+}
+
+bool owns_storage(const Tensor& tensor) {
+  using detail::TensorImpl;
+  const TensorImpl& own = impl(tensor);
+  const bool private_base = own.base.defined() && TensorImpl::handles(own.base) == 1;
+  return TensorImpl::handles(tensor) == 1 && own.storage.use_count() == (private_base ? 2 : 1) &&
+         own.storage->bytes() == tensor.numel() * itemsize(own.dtype) && own.layout.is_dense();
+}
+
+}  // namespace ferry

@@ -1,0 +1,106 @@
+// What a Tensor handle points to.
+#pragma once
+
+#include <ferry/tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "engine/check.h"
+#include "engine/storage.h"
+#include "kernels/buffer.h"
+
+namespace ferry {
+
+class Node;
+
+using Tensors = SmallVector<Tensor, 3>;
+
+/// Where a tensor's elements lie in its storage.
+struct Layout {
+  Shape shape = {};
+  Strides strides = {};
+  int64_t offset = 0;
+
+  static Layout row_major(const Shape& shape) { return {shape, kernels::row_major(shape)}; }
+
+  /// Dense, with `order` naming the dims longer than 1 from the innermost out.
+  static Layout in_order(const Shape& shape, const Shape& order);
+
+  /// Dense, with the dims in this layout's memory order.
+  Layout packed() const;
+
+  bool is_row_major() const;
+
+  /// Whether the elements fill a range of memory, each once, in any order of dims.
+  bool is_dense() const;
+
+  /// Whether both put every element at the same distance from the first.
+  bool steps_like(const Layout& other) const;
+
+  /// Elements of storage from the first to the last, inclusive.
+  int64_t extent() const;
+};
+
+/// One output of a node of the tape.
+struct Edge {
+  std::shared_ptr<Node> node;
+  std::size_t output = 0;
+};
+
+struct detail::TensorImpl {
+  std::shared_ptr<Storage> storage;
+  Layout layout;
+  DType dtype = f32;
+  Device device;
+
+  Edge edge;  // where its gradient goes: the op that made it, or its own leaf node. Read it with edge_of().
+
+  // A write to any view gives their base a new history, which the other views then take up. See history.cpp.
+  Tensor base;                 // the tensor that a view was first taken from
+  std::uint32_t rewrites = 0;  // of a base: how often that has happened; of a view: the count it has caught up with
+  bool follows_base = true;    // false for a view that was taken under NoGrad from a tensor that requires a gradient
+
+  static TensorImpl& of(const Tensor& tensor) {
+    if (!tensor.defined()) check_defined("Tensor", tensor);
+    return *tensor.impl_;
+  }
+
+  static long handles(const Tensor& tensor) { return tensor.impl_.use_count(); }
+
+  static Tensor make(std::shared_ptr<Storage> storage, Layout layout, DType dtype, const Device& device) {
+    auto made = std::make_shared<TensorImpl>();
+    made->storage = std::move(storage);
+    made->layout = std::move(layout);
+    made->dtype = dtype;
+    made->device = device;
+    return Tensor(std::move(made));
+  }
+};
+
+inline detail::TensorImpl& impl(const Tensor& tensor) { return detail::TensorImpl::of(tensor); }
+
+/// New, unwritten memory. The layout is dense and starts at 0.
+Tensor allocate(Layout layout, DType dtype, const Device& device);
+
+/// The same storage under another layout, with no history and no tie to `tensor` on the tape.
+Tensor alias(const Tensor& tensor, Layout layout);
+
+/// For an op's `run`: only there has the path made the stream wait for the tensor.
+kernels::Buffer buffer_of(const Tensor& tensor);
+
+/// Whether nothing but this handle can reach the tensor's memory, and it has all of that memory.
+bool owns_storage(const Tensor& tensor);
+
+/// Puts the contents of `value` behind the handle `target`, so that all who hold it follow. The shape stays, the dtype,
+/// device and layout may change. `gradient`, which may be undefined, replaces the leaf's.
+void replace_storage(const Tensor& target, const Tensor& value, const Tensor& gradient);
+
+/// Whether the elements fill a range of memory, each once.
+inline bool is_dense(const Tensor& tensor) { return impl(tensor).layout.is_dense(); }
+
+/// A copy with the given dense layout, or `x` itself if it has it. Differentiable.
+Tensor with_layout(const Tensor& x, const Layout& layout);
+
+}  // namespace ferry
