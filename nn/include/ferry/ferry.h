@@ -1,0 +1,14 @@
+// All of ferry.
+#pragma once
+
+#include <ferry/autograd.h>
+#include <ferry/comm.h>
+#include <ferry/create.h>
+#include <ferry/gradcheck.h>
+#include <ferry/layers.h>
+#include <ferry/losses.h>
+#include <ferry/module.h>
+#include <ferry/ops.h>
+#include <ferry/optim.h>
+#include <ferry/random.h>
+#include <ferry/tensor.h>

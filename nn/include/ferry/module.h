@@ -1,0 +1,117 @@
+#pragma once
+
+#include <ferry/tensor.h>
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace ferry {
+
+using StateDict = std::map<std::string, Tensor>;
+
+namespace nn {
+
+/// A member that is moved and saved with its module but is no parameter, such as a running mean.
+struct Buffer : Tensor {
+  Buffer() = default;
+  Buffer(Tensor tensor) : Tensor(std::move(tensor)) {}
+};
+
+class Module;
+
+/// What a module tells its members to. FERRY_MEMBERS does that for most modules.
+class Members {
+ public:
+  /// A member is a Tensor, a Buffer, a module, or a vector, optional or pointer of those. An empty one is skipped.
+  template <class Member>
+  void add(const std::string& name, Member& member) {
+    if constexpr (std::is_base_of_v<Tensor, Member>) {
+      if (member.defined()) tensors_.push_back({name, member, !std::is_same_v<Member, Buffer>});
+    } else if constexpr (std::is_base_of_v<Module, Member>) {
+      modules_.emplace_back(name, &member);
+    } else if constexpr (requires { *member; }) {
+      if (member) add(name, *member);
+    } else {
+      std::size_t index = 0;
+      for (auto& entry : member) add(name + '.' + std::to_string(index++), entry);
+    }
+  }
+
+  /// `names` is the list of `members` as it was written.
+  template <class... All>
+  void add_all([[maybe_unused]] std::string_view names, All&... members) {
+    (add(take_name(names), members), ...);
+  }
+
+ private:
+  friend class Module;
+  struct Entry {
+    std::string name;
+    Tensor tensor;
+    bool is_parameter;
+  };
+
+  static std::string take_name(std::string_view& names);
+
+  std::vector<Entry> tensors_;
+  std::vector<std::pair<std::string, Module*>> modules_;
+};
+
+/// A model or a part of one: a plain struct that names its members with FERRY_MEMBERS and has a `forward`.
+/// It can be moved but not copied, since a copy would silently share its weights.
+class Module {
+ public:
+  Module() = default;
+  Module(Module&&) = default;
+  Module& operator=(Module&&) = default;
+  virtual ~Module() = default;
+
+  /// Each tensor once, however many names it has.
+  std::vector<Tensor> parameters() const;
+  std::vector<std::pair<std::string, Tensor>> named_parameters() const;
+  std::vector<Tensor> buffers() const;
+
+  /// Parameters and buffers under all their names. They share the module's memory.
+  StateDict state_dict() const;
+
+  /// Change what lies behind each handle, gradients included, so optimizers and tied weights follow. If they throw,
+  /// nothing has changed. A dtype applies to the floating tensors.
+  Module& to(const Device& device);
+  Module& to(DType dtype);
+
+  bool training() const { return training_; }
+  Module& train(bool training = true);
+  Module& eval() { return train(false); }
+
+  /// Freezes or thaws every parameter.
+  Module& requires_grad_(bool required = true);
+  void zero_grad() const;
+
+  virtual void list_members(Members& /*members*/) {}
+
+ private:
+  /// Every tensor and submodule at any depth, under its full name.
+  Members all_members() const;
+  std::vector<std::pair<std::string, Tensor>> distinct(bool parameters, bool buffers) const;
+  template <class Target>
+  Module& convert(const Target& target);
+
+  bool training_ = true;
+};
+
+}  // namespace nn
+}  // namespace ferry
+
+/// Names a module's members, in its body: `FERRY_MEMBERS(first, norm, last)`. It also lets `module(x)` call `forward`.
+#define FERRY_MEMBERS(...)                                             \
+  void list_members(::ferry::nn::Members& ferry_members) override {    \
+    ferry_members.add_all(#__VA_ARGS__ __VA_OPT__(, ) __VA_ARGS__);    \
+  }                                                                    \
+  template <class... FerryArguments>                                   \
+  decltype(auto) operator()(FerryArguments&&... ferry_arguments) {     \
+    return forward(static_cast<FerryArguments&&>(ferry_arguments)...); \
+  }
