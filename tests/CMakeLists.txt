@@ -1,0 +1,30 @@
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp ops/*.cpp kernels/*.cpp engine/*.cpp comm/*.cpp nn/*.cpp)
+if(NOT FERRY_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/cuda_[^/]*$")
+endif()
+add_executable(ferry_tests ${sources})
+ferry_own_target(ferry_tests)
+target_link_libraries(ferry_tests PRIVATE ferry::ferry Catch2::Catch2WithMain Threads::Threads)
+target_compile_definitions(ferry_tests PRIVATE FERRY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_options(ferry_tests PRIVATE -O0) # the time goes into compiling them, not running them
+
+# GPU tests see four devices: real GPUs where there are several, virtual ones otherwise.
+set(gpu_environment FERRY_VIRTUAL_GPUS=4 FERRY_STRICT=delay FERRY_THREADS=2)
+
+# Runs the Catch2 cases that match `filter` as `shards` tests. One that lacks its hardware is reported as skipped.
+function(ferry_add_cases name filter shards)
+  math(EXPR last "${shards} - 1")
+  foreach(shard RANGE ${last})
+    add_test(NAME ${name}.${shard} COMMAND ferry_tests ${filter} --order rand --rng-seed 1 --shard-count ${shards}
+                                           --shard-index ${shard})
+    set_tests_properties(${name}.${shard} PROPERTIES SKIP_RETURN_CODE 4 TIMEOUT 900 ENVIRONMENT "${ARGN}")
+  endforeach()
+endfunction()
+
+ferry_add_cases(cpu "~[gpu]~[large]" 4)
+ferry_add_cases(cpu.large "~[gpu][large]" 1)
+ferry_add_cases(gpu "[gpu]~[large]" 12 ${gpu_environment})
+ferry_add_cases(gpu.large "[gpu][large]" 1 ${gpu_environment})
+
+add_test(NAME install COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCOMPILER=${CMAKE_CXX_COMPILER} -P
+                              ${CMAKE_CURRENT_SOURCE_DIR}/consumer/run.cmake)

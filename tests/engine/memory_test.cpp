@@ -1,0 +1,19 @@
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+DEVICE_TEST("the pool counts, caches and releases", "[memory]") {
+  const Device own = devices[3];
+  constexpr std::size_t kGiB = std::size_t{1} << 30;
+  reset_peak_memory(own);
+  {
+    const Tensor block = empty({kGiB}, {u8, own});
+    CHECK(memory_stats(own).live_bytes == kGiB);
+  }
+  CHECK(memory_stats(own).peak_bytes == kGiB);
+  CHECK(memory_stats(own).reserved_bytes >= kGiB);
+  empty_cache(own);
+  CHECK(memory_stats(own).live_bytes == 0);
+  CHECK(memory_stats(own).reserved_bytes == 0);
+}

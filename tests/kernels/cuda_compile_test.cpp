@@ -1,0 +1,87 @@
+// NVRTC needs no GPU, so these run wherever CUDA was built.
+#include <filesystem>
+#include <fstream>
+
+#include "kernels/cuda/codegen.h"
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::kernels;
+
+namespace {
+
+/// A program that calls every scalar function, on each kind of source.
+struct Everything {
+  explicit Everything(DType compute) : program(make_program()), mapping{&program, compute, {4, 8}} {
+    mapping.outputs.push_back(dense_buffer(nullptr, bf16, {4, 8}));
+    for (const DType dtype : {f16, boolean}) mapping.inputs.push_back({.buffer = dense_buffer(nullptr, dtype, {8})});
+    using enum Source::Kind;
+    for (const auto kind : {number, index, compute == i64 ? index : uniform, compute == i64 ? index : normal}) {
+      mapping.inputs.push_back({.kind = kind});
+    }
+  }
+
+  static Program make_program() {
+    constexpr int kInputs = 6;
+    std::vector<Instruction> code{{.constant = -testing::kInf}, {.constant = 0.1}};
+    for (int function = 1; function <= static_cast<int>(kernels::Function::where); ++function) {
+      const int last = kInputs + static_cast<int>(code.size()) - 1;
+      code.push_back({static_cast<kernels::Function>(function), {last, function % (kInputs + 2), 0}});
+    }
+    return {kInputs, code, {kInputs + static_cast<int>(code.size()) - 1}};
+  }
+
+  cuda::KernelSource source(const char* file, const std::string& entry) const {
+    using enum cuda::Access;
+    return cuda::Body(mapping, 4, {packed, repeated, strided, packed, packed, packed, packed}).source(file, entry);
+  }
+
+  Program program;
+  Mapping mapping;
+};
+
+bool compiles(const cuda::KernelSource& source, int architecture) {
+  return cuda::compile(source, architecture).image.starts_with("\177ELF");
+}
+
+}  // namespace
+
+TEST_CASE("generated kernels compile", "[nvrtc]") {
+  for (const DType compute : {f32, f64, i64}) {
+    CHECK(compiles(Everything(compute).source("map.cuh", "map<Body, i32, 2, 1, 1>"), compute == f32 ? 75 : 90));
+  }
+  const Everything single(f32);
+  CHECK(compiles(single.source("reduce.cuh", "reduce<Body, Fold::sum, i64, 1, 2, true, 2, 1>"), 90));
+  CHECK(compiles(single.source("reduce.cuh", "reduce<Body, Fold::max, i32, 2, 1, false, 2, 1>"), 90));
+  CHECK(compiles(single.source("map_each.cuh", "map_each<Body, 16, 2, 2048>"), 90));
+}
+
+TEST_CASE("hand-written kernels compile", "[nvrtc]") {
+  for (const auto& [file, entry] :
+       std::vector<std::pair<const char*, const char*>>{{"transpose.cuh", "transpose<bf16, f32, 3>"},
+                                                        {"softmax.cuh", "softmax_short<bf16, 8, 4, false>"},
+                                                        {"softmax.cuh", "softmax_long<f64, 1, 4, true>"},
+                                                        {"softmax.cuh", "cross_entropy<f16, 8, 4>"},
+                                                        {"index.cuh", "gather<bool, i32, 2>"},
+                                                        {"index.cuh", "scatter_add<u8, i64, 1>"},
+                                                        {"index.cuh", "scatter_add_in_order<bf16, i32, 1>"},
+                                                        {"cumsum.cuh", "cumsum_by_thread<i64, 2>"},
+                                                        {"cumsum.cuh", "cumsum_by_block<f16, 1>"},
+                                                        {"stall.cuh", "stall"}}) {
+    CHECK(compiles(cuda::written_kernel(file, entry), 90));
+  }
+}
+
+TEST_CASE("kernels are cached by source and architecture, and survive damage", "[nvrtc]") {
+  const testing::TemporaryFolder folder;
+  const cuda::KernelSource source = cuda::written_kernel("stall.cuh", "stall");
+  const cuda::Cubin fresh = cuda::compile_cached(source, 90, folder.path);
+  const std::filesystem::path entry = std::filesystem::directory_iterator(folder.path)->path();
+  const auto written = std::filesystem::last_write_time(entry);
+  CHECK(cuda::compile_cached(source, 90, folder.path).image == fresh.image);
+  CHECK((std::filesystem::last_write_time(entry) == written));
+  CHECK(cuda::compile_cached(source, 80, folder.path).image != fresh.image);
+
+  std::ofstream(entry) << "damaged";
+  CHECK(cuda::compile_cached(source, 90, folder.path).symbol == fresh.symbol);
+}

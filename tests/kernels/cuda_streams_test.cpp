@@ -1,0 +1,61 @@
+// The ordering of streams, and the checks that stand in for a second GPU.
+#include "engine/tensor_impl.h"
+#include "kernels/cuda/gpu.h"
+#include "kernels/map.h"
+#include "kernels/settings.h"
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+namespace {
+
+kernels::CudaStream& cuda_stream(kernels::Stream& stream) { return static_cast<kernels::CudaStream&>(stream); }
+
+Devices distinct_gpus() {
+  Devices devices = gpu_devices();
+  if (devices[0] == devices[1]) SKIP("this needs two GPUs, or FERRY_VIRTUAL_GPUS");
+  return devices;
+}
+
+}  // namespace
+
+TEST_CASE("a source that a slow stream still copies is neither reused nor overwritten", "[streams][gpu]") {
+  const Devices devices = distinct_gpus();
+  const Options here{.device = devices[0]};
+  const Shape shape{1 << 16};
+  for (int round = 0; round < 2; ++round) {  // the first also compiles the kernels, which outlasts the stall
+    Tensor dropped = full(shape, 1, here);
+    const Tensor kept = full(shape, 2, here);
+    cuda_stream(backend_of(devices[1]).communication()).stall(50000);
+    const Tensor first = dropped.to(devices[1]), second = kept.to(devices[1]);
+    dropped = Tensor();
+    const Tensor successor = full(shape, 7, here);
+    kept.fill_(9);
+    CHECK(holds(stack({mean(first), mean(second)}), {1, 2}, 0));
+  }
+}
+
+TEST_CASE("a copy waits for the slow work that makes its source", "[streams][gpu]") {
+  const Devices devices = distinct_gpus();
+  const Tensor x = zeros({4}, {.device = devices[0]});
+  for (int round = 1; round <= 2; ++round) {
+    cuda_stream(backend_of(devices[0]).compute()).stall(20000);
+    x += 1;
+    CHECK(holds(sum(x.to(devices[1]).to(devices[2])), {4.0 * round}));
+  }
+}
+
+TEST_CASE("strict mode catches what real GPUs would refuse", "[streams][gpu]") {
+  const Devices devices = distinct_gpus();
+  if (!kernels::settings().strict) SKIP("this needs FERRY_STRICT");
+  const Tensor here = ones({4}, {.device = devices[0]}), there = zeros({4}, {.device = devices[1]});
+  kernels::CudaStream& stream = cuda_stream(backend_of(devices[1]).compute());
+  CHECK_ERROR(kernels::copy(stream, buffer_of(here), buffer_of(there)), "strict mode", "cuda:1", "memory of cuda:0");
+
+  const kernels::Buffer freed = buffer_of(ones({4}, {.device = devices[1]}));
+  CHECK_ERROR(kernels::copy(stream, freed, buffer_of(there)), "strict mode", "not live");
+
+  const kernels::cuda::Current other(cuda_stream(backend_of(devices[0]).compute()).gpu());
+  CHECK_ERROR(stream.handle(), "strict mode", "not the current one");
+}

@@ -1,0 +1,62 @@
+#include <cmath>
+
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+namespace {
+
+struct Net : nn::Module {
+  Net() { last.weight = first.weight; }
+  Tensor forward(const Tensor& x) { return last(body(first(x))) * scale; }
+
+  nn::Linear first{3, 3}, last{3, 3, {.bias = false}};
+  nn::Sequential body{nn::ReLU(), nn::Linear(3, 3), [](const Tensor& x) { return tanh(x); }};
+  nn::Buffer scale = ones({3});
+  FERRY_MEMBERS(first, body, last, scale)
+};
+
+}  // namespace
+
+TEST_CASE("a module names its members, also after it has been moved", "[module]") {
+  Net made;
+  Net net = std::move(made);
+  std::vector<std::string> keys;
+  for (const auto& entry : net.state_dict()) keys.push_back(entry.first);
+  CHECK(keys ==
+        std::vector<std::string>{"body.1.bias", "body.1.weight", "first.bias", "first.weight", "last.weight", "scale"});
+  CHECK(net.parameters().size() == 4);
+  CHECK(net.buffers().size() == 1);
+  CHECK(net(ones({2, 3})).shape() == Shape{2, 3});
+  net.eval();
+  CHECK(!net.body.at<nn::Linear>(1).training());
+  CHECK_ERROR(net.body.at<nn::Linear>(0), "Sequential::at", "entry 0");
+}
+
+TEST_CASE("Linear starts as PyTorch's does", "[module]") {
+  manual_seed(0);
+  const nn::Linear layer(400, 100);
+  CHECK(holds(stack({max(layer.weight), min(layer.weight), stddev(layer.weight)}), {0.05, -0.05, 0.05 / std::sqrt(3)},
+              3e-4));
+}
+
+DEVICE_TEST("parameters keep their identity when a module moves, even before backward", "[module]") {
+  const auto train = [&](bool moves) {
+    manual_seed(0);
+    Net net;
+    optim::AdamW adam(net.parameters(), {.lr = 0.1});
+    for (int step = 0; step < 3; ++step) {
+      adam.zero_grad();
+      const Tensor loss = sum(net(ones({2, 3}, {.device = net.scale.device()})));
+      if (moves) net.to(devices[step + 1]);
+      loss.backward();
+      adam.step();
+    }
+    CHECK(net.last.weight.is_same(net.first.weight));
+    return net.last.weight;
+  };
+  const Tensor moved = train(true);
+  CHECK(moved.device() == devices[3]);
+  CHECK(matches(moved, train(false), 1e-4));
+}
