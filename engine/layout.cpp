@@ -16,6 +16,15 @@ Layout Layout::in_order(const Shape& shape, const Shape& order) {
   return layout;
 }
 
+Layout Layout::channels_last(const Shape& shape) {
+  if (shape.size() < 3) return row_major(shape);
+  Shape order{1};
+  for (auto d = static_cast<int64_t>(shape.size()) - 1; d >= 0; --d) {
+    if (d != 1) order.push_back(d);
+  }
+  return in_order(shape, order);
+}
+
 Layout Layout::packed() const {
   if (is_row_major()) return row_major(shape);
   const kernels::Buffer buffer{.shape = shape, .strides = strides};

@@ -28,6 +28,9 @@ struct Layout {
   /// Dense, with `order` naming the dims longer than 1 from the innermost out.
   static Layout in_order(const Shape& shape, const Shape& order);
 
+  /// Dense, with dim 1 innermost and the others in order. Row-major for fewer than 3 dims.
+  static Layout channels_last(const Shape& shape);
+
   /// Dense, with the dims in this layout's memory order.
   Layout packed() const;
 

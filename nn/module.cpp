@@ -81,6 +81,8 @@ Module& Module::convert(const Target& target) {
 
 Module& Module::to(const Device& device) { return convert(device); }
 
+Module& Module::to(MemoryFormat format) { return convert(format); }
+
 Module& Module::to(DType dtype) {
   if (!is_floating(dtype)) fail("Module::to", "parameters cannot be ", dtype, "; use a floating dtype");
   return convert(dtype);

@@ -1,4 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS support/*.cpp ops/*.cpp kernels/*.cpp engine/*.cpp comm/*.cpp nn/*.cpp)
+set(FERRY_TEST_FILES "" CACHE STRING "Build only the test files that match this regular expression")
+list(FILTER sources INCLUDE REGEX "/support/|/ops/table|/ops/harness|(${FERRY_TEST_FILES}.)")
 if(NOT FERRY_CUDA)
   list(FILTER sources EXCLUDE REGEX "/cuda_[^/]*$")
 endif()
@@ -25,6 +27,12 @@ ferry_add_cases(cpu "~[gpu]~[large]" 4)
 ferry_add_cases(cpu.large "~[gpu][large]" 1)
 ferry_add_cases(gpu "[gpu]~[large]" 12 ${gpu_environment})
 ferry_add_cases(gpu.large "[gpu][large]" 1 ${gpu_environment})
+
+# A folder's tests that need programs of their own.
+file(GLOB extras CONFIGURE_DEPENDS */tests.cmake)
+foreach(extra IN LISTS extras)
+  include(${extra})
+endforeach()
 
 add_test(NAME install COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCOMPILER=${CMAKE_CXX_COMPILER} -P
                               ${CMAKE_CURRENT_SOURCE_DIR}/consumer/run.cmake)

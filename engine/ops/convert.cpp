@@ -47,6 +47,10 @@ Tensor Tensor::to(DType dtype) const {
   return dtype == this->dtype() ? *this : copy_of("cast", *this).as(dtype).run();
 }
 
+Tensor Tensor::to(MemoryFormat format) const {
+  return format == channels_last ? with_layout(*this, Layout::channels_last(shape())) : contiguous();
+}
+
 Tensor Tensor::clone() const { return copy_of("clone", *this).run(); }
 
 Tensor Tensor::contiguous() const { return is_contiguous() ? *this : with_layout(*this, Layout::row_major(shape())); }

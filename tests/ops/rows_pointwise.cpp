@@ -131,6 +131,7 @@ const AddRows kRows({
      {{real({2, 4})}},
      {{real({0, 2})}},
      true},
+    {"to channels-last", OP(x[0].to(channels_last)), "a", {{real({2, 2, 1, 3})}}},
     {"clone",
      OP(x[0].clone(), transpose(x[0], 0, 1).contiguous()),
      "(a.clone(), a.t().contiguous())",

@@ -86,6 +86,10 @@ struct Options {
   bool requires_grad = false;
 };
 
+/// The order of dims in memory. Channels-last puts dim 1 innermost, which is the fast layout for convolutions.
+enum class MemoryFormat { contiguous, channels_last };
+inline constexpr MemoryFormat channels_last = MemoryFormat::channels_last;
+
 struct BackwardOptions {
   bool retain_graph = false;  // keep the saved tensors, for another backward
 };
@@ -133,6 +137,7 @@ class Tensor {
   /// These give this very tensor if nothing needs to change. Gradients flow back through them.
   [[nodiscard]] Tensor to(const Device& device) const;
   [[nodiscard]] Tensor to(DType dtype) const;
+  [[nodiscard]] Tensor to(MemoryFormat format) const;
   [[nodiscard]] Tensor contiguous() const;
 
   [[nodiscard]] Tensor clone() const;

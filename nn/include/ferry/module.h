@@ -82,6 +82,7 @@ class Module {
   /// nothing has changed. A dtype applies to the floating tensors.
   Module& to(const Device& device);
   Module& to(DType dtype);
+  Module& to(MemoryFormat format);
 
   bool training() const { return training_; }
   Module& train(bool training = true);
