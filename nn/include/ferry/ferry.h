@@ -10,5 +10,6 @@
 #include <ferry/module.h>
 #include <ferry/ops.h>
 #include <ferry/optim.h>
+#include <ferry/precision.h>
 #include <ferry/random.h>
 #include <ferry/tensor.h>
