@@ -30,6 +30,15 @@ function(ferry_glob variable)
   set(${variable} ${files} PARENT_SCOPE)
 endfunction()
 
+# Adds each folder beside the caller that has a CMakeLists.txt.
+function(ferry_add_subfolders)
+  ferry_glob(lists */CMakeLists.txt)
+  foreach(list IN LISTS lists)
+    cmake_path(GET list PARENT_PATH folder)
+    add_subdirectory(${folder})
+  endforeach()
+endfunction()
+
 add_library(ferry)
 add_library(ferry::ferry ALIAS ferry)
 ferry_own_target(ferry)

@@ -1,0 +1,14 @@
+ferry_glob(common common/*.cpp)
+add_library(ferry_examples_common STATIC ${common})
+ferry_own_target(ferry_examples_common)
+target_link_libraries(ferry_examples_common PUBLIC ferry::ferry PRIVATE CLI11::CLI11 ZLIB::ZLIB)
+
+# An example program, built as examples/bin/<name>.
+function(ferry_example name)
+  add_executable(${name} ${ARGN})
+  ferry_own_target(${name})
+  target_link_libraries(${name} PRIVATE ferry_examples_common)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples/bin)
+endfunction()
+
+ferry_add_subfolders()

@@ -1,0 +1,74 @@
+#include "examples/common/program.h"
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+#include <limits>
+
+namespace example {
+namespace {
+
+std::vector<ferry::Device> default_devices(int count) {
+  const int gpus = ferry::cuda_device_count();
+  std::vector<ferry::Device> devices(count);
+  for (int i = 0; i < count; ++i) devices[i] = gpus > 0 ? ferry::cuda(i % gpus) : ferry::cpu(i);
+  return devices;
+}
+
+}  // namespace
+
+Program::Program(const std::string& description) : app_(std::make_unique<CLI::App>(description)) {}
+Program::~Program() = default;
+
+Program& Program::flag(const std::string& name, std::int64_t& value, const std::string& help, std::int64_t least) {
+  const auto enough = CLI::Range(least, std::numeric_limits<std::int64_t>::max()).description("");
+  app_->add_option(name, value, help)->capture_default_str()->check(enough);
+  return *this;
+}
+
+Program& Program::flag(const std::string& name, double& value, const std::string& help) {
+  app_->add_option(name, value, help)->capture_default_str()->check(CLI::NonNegativeNumber.description(""));
+  return *this;
+}
+
+Program& Program::flag(const std::string& name, std::string& value, const std::string& help) {
+  app_->add_option(name, value, help)->capture_default_str();
+  return *this;
+}
+
+Program& Program::flag(const std::string& name, bool& value, const std::string& help) {
+  app_->add_flag(name, value, help);
+  return *this;
+}
+
+Program& Program::device(ferry::Device& value) {
+  app_->add_option("--device", device_names_, "Such as cpu or cuda:1; by default a GPU if there is one");
+  choose_devices_ = [this, &value] {
+    value = device_names_.empty() ? default_devices(1)[0] : ferry::Device(device_names_);
+  };
+  return *this;
+}
+
+Program& Program::devices(std::vector<ferry::Device>& value, int count) {
+  app_->add_option("--devices", device_names_,
+                   "Such as cpu:0,cpu:1 or cuda:0,cuda:1; by default GPUs if there are any");
+  choose_devices_ = [this, &value, count] {
+    value = device_names_.empty() ? default_devices(count) : ferry::parse_devices(device_names_);
+  };
+  return *this;
+}
+
+int Program::run(int argc, char** argv, const std::function<void()>& body) {
+  try {
+    app_->parse(argc, argv);
+    if (choose_devices_) choose_devices_();
+    body();
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    return app_->exit(error);
+  } catch (const std::exception& error) {
+    std::cerr << "error: " << error.what() << '\n';
+    return 1;
+  }
+}
+
+}  // namespace example

@@ -1,0 +1,45 @@
+// The command line of an example.
+#pragma once
+
+#include <ferry/device.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace CLI {
+class App;
+}
+
+namespace example {
+
+/// Flags are bound to variables, whose values before `run` are the defaults that --help shows.
+class Program {
+ public:
+  explicit Program(const std::string& description);
+  ~Program();
+
+  /// A name without dashes is a positional argument. Counts and rates must not be negative.
+  Program& flag(const std::string& name, std::int64_t& value, const std::string& help, std::int64_t least = 0);
+  Program& flag(const std::string& name, double& value, const std::string& help);
+  Program& flag(const std::string& name, std::string& value, const std::string& help);
+  Program& flag(const std::string& name, bool& value, const std::string& help);
+
+  /// Adds --device: cuda:0 if there is a GPU, else cpu:0.
+  Program& device(ferry::Device& value);
+
+  /// Adds --devices: by default `count` GPUs, which repeat if there are fewer, or else `count` CPU devices.
+  Program& devices(std::vector<ferry::Device>& value, int count);
+
+  /// Parses the command line and calls `body`. An exception is printed, and gives exit code 1.
+  int run(int argc, char** argv, const std::function<void()>& body);
+
+ private:
+  std::unique_ptr<CLI::App> app_;
+  std::string device_names_;
+  std::function<void()> choose_devices_;
+};
+
+}  // namespace example
