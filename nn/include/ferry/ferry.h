@@ -4,6 +4,7 @@
 #include <ferry/autograd.h>
 #include <ferry/comm.h>
 #include <ferry/create.h>
+#include <ferry/files.h>
 #include <ferry/gradcheck.h>
 #include <ferry/layers.h>
 #include <ferry/losses.h>

@@ -1,19 +1,15 @@
 #pragma once
 
+#include <ferry/files.h>
 #include <ferry/tensor.h>
 
-#include <map>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
-namespace ferry {
-
-using StateDict = std::map<std::string, Tensor>;
-
-namespace nn {
+namespace ferry::nn {
 
 /// A member that is moved and saved with its module but is no parameter, such as a running mean.
 struct Buffer : Tensor {
@@ -61,6 +57,15 @@ class Members {
   std::vector<std::pair<std::string, Module*>> modules_;
 };
 
+struct LoadOptions {
+  bool strict = true;  // whether missing and unexpected keys are errors; a wrong shape always is
+};
+
+/// What a load that is not strict passed over.
+struct LoadReport {
+  std::vector<std::string> missing_keys, unexpected_keys;
+};
+
 /// A model or a part of one: a plain struct that names its members with FERRY_MEMBERS and has a `forward`.
 /// It can be moved but not copied, since a copy would silently share its weights.
 class Module {
@@ -77,6 +82,10 @@ class Module {
 
   /// Parameters and buffers under all their names. They share the module's memory.
   StateDict state_dict() const;
+
+  /// Copies values into the parameters and buffers, which keep their identity, device, dtype and layout. A tied weight
+  /// may be given under any of its names. One error lists every key that does not fit, and then nothing has changed.
+  LoadReport load_state_dict(const StateDict& state, LoadOptions options = {});
 
   /// Change what lies behind each handle, gradients included, so optimizers and tied weights follow. If they throw,
   /// nothing has changed. A dtype applies to the floating tensors.
@@ -104,8 +113,7 @@ class Module {
   bool training_ = true;
 };
 
-}  // namespace nn
-}  // namespace ferry
+}  // namespace ferry::nn
 
 /// Names a module's members, in its body: `FERRY_MEMBERS(first, norm, last)`. It also lets `module(x)` call `forward`.
 #define FERRY_MEMBERS(...)                                             \

@@ -1,0 +1,156 @@
+#include "engine/files/io.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+namespace ferry::files {
+
+File::~File() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+void File::check(bool succeeded, std::string_view action) const {
+  if (!succeeded) refuse("cannot ", action, ": ", std::generic_category().message(errno));
+}
+
+Reader::Reader(const char* call, const std::string& path) : File(call, path) {
+  descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe would wait for its writer
+  struct stat status {};
+  check(descriptor_ >= 0 && fstat(descriptor_, &status) == 0, "open it");
+  if (!S_ISREG(status.st_mode)) refuse("it is a folder, a pipe or a device; name a regular file");
+  size_ = static_cast<std::uint64_t>(status.st_size);
+}
+
+void Reader::require(std::uint64_t bytes, std::string_view what) const {
+  if (bytes <= remaining()) return;
+  refuse(what, " needs ", bytes, " bytes and only ", remaining(),
+         " are left; the file is cut short or of another format, so fetch or save it again");
+}
+
+void Reader::read(std::span<std::byte> into) {
+  require(into.size(), "the data");
+  while (!into.empty()) {
+    const ssize_t count = ::read(descriptor_, into.data(), into.size());
+    if (count < 0 && errno == EINTR) continue;
+    check(count >= 0, "read it");
+    if (count == 0) refuse("it shrank while it was read; wait for its writer to finish");
+    position_ += count;
+    into = into.subspan(count);
+  }
+}
+
+std::string Reader::read_text(std::uint64_t bytes, std::string_view what) {
+  require(bytes, what);
+  std::string text(bytes, '\0');
+  read(std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+std::uint64_t Reader::read_number(std::size_t bytes, std::string_view what) {
+  require(bytes, what);
+  std::uint64_t number = 0;
+  read(std::as_writable_bytes(std::span(&number, 1)).first(bytes));
+  return number;
+}
+
+AtomicWriter::AtomicWriter(const char* call, const std::string& path) : File(call, path), target_(path) {
+  struct stat old {};
+  const bool replaces = stat(path.c_str(), &old) == 0;
+  if (replaces && !S_ISREG(old.st_mode)) refuse("it is a folder, a pipe or a device; name a regular file");
+  // A symbolic link stays one: the file that it points to is replaced.
+  std::error_code error;
+  if (const auto resolved = std::filesystem::canonical(path, error); !error) target_ = resolved;
+
+  // Not mkstemp, which would ignore the umask.
+  static std::atomic<std::uint64_t> drafts{0};
+  do {
+    draft_ = concat(target_, '.', getpid(), '-', drafts++, ".partial");
+    descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? old.st_mode & 0777 : 0666);
+  } while (descriptor_ < 0 && errno == EEXIST);
+  check(descriptor_ >= 0, "create a file in its folder");
+}
+
+AtomicWriter::~AtomicWriter() {
+  if (!draft_.empty()) unlink(draft_.c_str());
+}
+
+void AtomicWriter::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    if (count < 0 && errno == EINTR) continue;
+    check(count > 0, "write it");
+    bytes = bytes.subspan(count);
+  }
+}
+
+void AtomicWriter::write_elements(const Tensor& tensor) {
+  const Tensor host = tensor.detach().to(cpu()).contiguous();
+  write({buffer_of(host).as<std::byte>(), host.numel() * itemsize(host.dtype())});
+}
+
+void AtomicWriter::commit() {
+  check(fsync(descriptor_) == 0 && close(std::exchange(descriptor_, -1)) == 0, "write it");
+  check(rename(draft_.c_str(), target_.c_str()) == 0, "replace it");
+  draft_.clear();
+
+  // The new name survives a power cut once its folder is flushed too. Some file systems cannot do that, and the file
+  // is in place either way, so a failure here is not an error.
+  const std::filesystem::path folder = std::filesystem::path(target_).parent_path();
+  descriptor_ = open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor_ >= 0) fsync(descriptor_);
+}
+
+std::uint64_t checked_bytes(const File& file, const Shape& shape, DType dtype) {
+  if (shape.size() > kMostDims) file.refuse("an array has ", shape.size(), " dims, and the limit is ", kMostDims);
+  try {
+    return checked_numel("", shape) * itemsize(dtype);
+  } catch (const Error&) {
+    file.refuse("no array can have the shape ", shape, "; the file is damaged, so fetch or save it again");
+  }
+}
+
+Tensor read_elements(Layout layout, DType dtype, std::endian order,
+                     const std::function<void(std::span<std::byte>)>& fill) {
+  const Tensor tensor = allocate(std::move(layout), dtype, cpu());
+  const std::size_t width = itemsize(dtype);
+  const std::span bytes(buffer_of(tensor).as<std::byte>(), tensor.numel() * width);
+  fill(bytes);
+  if (order != std::endian::native && width > 1) {
+    for (auto element = bytes.begin(); element != bytes.end(); element += width) std::reverse(element, element + width);
+  }
+  if (dtype == boolean) {  // kernels count on 0 and 1
+    for (std::byte& byte : bytes) byte = std::byte{byte != std::byte{0}};
+  }
+  return tensor;
+}
+
+std::optional<DType> dtype_named(std::span<const DTypeName> table, std::string_view name) {
+  for (const DTypeName& entry : table) {
+    if (entry.name == name) return entry.dtype;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string_view> name_of(std::span<const DTypeName> table, DType dtype) {
+  for (const DTypeName& entry : table) {
+    if (entry.dtype == dtype) return entry.name;
+  }
+  return std::nullopt;
+}
+
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kLongest = 200;
+  std::string shown(text.substr(0, kLongest));
+  std::replace_if(
+      shown.begin(), shown.end(), [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
+  return concat('"', shown, text.size() > kLongest ? "...\"" : "\"");
+}
+
+}  // namespace ferry::files

@@ -1,0 +1,106 @@
+// What the file formats share: checked reading, atomic writing, and the way from bytes to tensors and back.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "engine/tensor_impl.h"
+
+namespace ferry::files {
+
+static_assert(std::endian::native == std::endian::little, "elements are written as they lie in memory");
+
+inline constexpr std::size_t kMostDims = 64;  // as in NumPy
+
+/// An open file, which knows how to word an error about itself.
+class File {
+ public:
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  template <class... Parts>
+  [[noreturn]] void refuse(const Parts&... parts) const {
+    fail(call_, path_, ": ", parts...);
+  }
+
+  int descriptor() const { return descriptor_; }
+
+ protected:
+  File(const char* call, std::string path) : call_(call), path_(std::move(path)) {}
+  ~File();
+
+  /// Throws with the system's reason unless `succeeded`.
+  void check(bool succeeded, std::string_view action) const;
+
+  const char* call_;
+  std::string path_;
+  int descriptor_ = -1;
+};
+
+/// A regular file. Its size is known, so every length that it claims can be checked first.
+class Reader : public File {
+ public:
+  Reader(const char* call, const std::string& path);
+
+  std::uint64_t remaining() const { return size_ - position_; }
+
+  /// Throws unless `bytes` more can be read. `what` needs them.
+  void require(std::uint64_t bytes, std::string_view what) const;
+
+  void read(std::span<std::byte> into);
+  std::string read_text(std::uint64_t bytes, std::string_view what);
+
+  /// An unsigned little-endian number of up to 8 bytes.
+  std::uint64_t read_number(std::size_t bytes, std::string_view what);
+
+ private:
+  std::uint64_t size_ = 0, position_ = 0;
+};
+
+/// Writes under a private name beside `path`. Until `commit`, whatever is at `path` is untouched.
+class AtomicWriter : public File {
+ public:
+  AtomicWriter(const char* call, const std::string& path);
+  ~AtomicWriter();
+
+  void write(std::span<const std::byte> bytes);
+  void write_text(std::string_view text) { write(std::as_bytes(std::span(text))); }
+  void write_number(std::uint64_t number, std::size_t bytes) {
+    write(std::as_bytes(std::span(&number, 1)).first(bytes));
+  }
+
+  /// In row-major order.
+  void write_elements(const Tensor& tensor);
+
+  /// Flushes to the disk and renames.
+  void commit();
+
+ private:
+  std::string target_, draft_;
+};
+
+/// The size of an array that `file` describes. Throws if no tensor can have that shape.
+std::uint64_t checked_bytes(const File& file, const Shape& shape, DType dtype);
+
+/// A new CPU tensor whose memory `fill` reads from a file with the byte order `order`.
+Tensor read_elements(Layout layout, DType dtype, std::endian order,
+                     const std::function<void(std::span<std::byte>)>& fill);
+
+/// A format's name for one of our dtypes.
+struct DTypeName {
+  DType dtype;
+  std::string_view name;
+};
+
+std::optional<DType> dtype_named(std::span<const DTypeName> table, std::string_view name);
+std::optional<std::string_view> name_of(std::span<const DTypeName> table, DType dtype);
+
+/// Text from a file, fit for a message: in quotes, short, and without control characters.
+std::string excerpt(std::string_view text);
+
+}  // namespace ferry::files

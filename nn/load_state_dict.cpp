@@ -1,0 +1,122 @@
+#include <ferry/autograd.h>
+#include <ferry/create.h>
+#include <ferry/module.h>
+#include <ferry/ops.h>
+
+#include <set>
+#include <unordered_map>
+
+#include "engine/tensor_impl.h"
+
+namespace ferry::nn {
+namespace {
+
+using Names = std::vector<std::string>;
+
+/// One tensor of the module, under all its names.
+struct Slot {
+  Tensor member;
+  Names names = {};
+  Tensor value = {};
+};
+
+std::string joined(const Names& names, std::string_view separator) {
+  constexpr std::size_t kMostShown = 20;
+  std::string text;
+  for (std::size_t i = 0; i < names.size() && i < kMostShown; ++i)
+    text.append(i == 0 ? "" : separator).append(names[i]);
+  return names.size() > kMostShown ? concat(text, " and ", names.size() - kMostShown, " more") : text;
+}
+
+bool same_values(const Tensor& a, const Tensor& b) {
+  const Tensor other = b.to(a.device());
+  return all(logical_or(a == other, logical_and(isnan(a), isnan(other)))).item<bool>();
+}
+
+bool can_be_written(const Tensor& member) {
+  for (std::size_t d = 0; d < member.shape().size(); ++d) {
+    if (member.shape()[d] > 1 && member.strides()[d] == 0) return false;
+  }
+  return member.is_leaf();
+}
+
+/// Everything that is wrong with a state dict, by kind.
+struct Problems {
+  Names missing, unexpected, misshapen, conflicting, unwritable;
+
+  void throw_if_any() const {
+    std::string text;
+    const auto add = [&](const Names& names, std::string_view kind) {
+      if (!names.empty()) text += concat("\n  ", kind, ": ", joined(names, ", "));
+    };
+    add(missing, "missing");
+    add(unexpected, "unexpected");
+    add(misshapen, "wrong shape");
+    add(conflicting, "tied in the module but given different values");
+    add(unwritable, "expanded or computed in the module, so clone() and detach() it there");
+    if (text.empty()) return;
+    fail("load_state_dict", "the state does not fit the module, which is unchanged; correct these keys",
+         missing.empty() && unexpected.empty() ? "" : ", or pass {.strict = false} to skip missing and unexpected ones",
+         text);
+  }
+};
+
+/// Finds the slot's value under any of its names. Returns whether one of them is in `state`.
+bool find_value(Slot& slot, const StateDict& state, Problems& problems) {
+  Names given;
+  bool agree = true;
+  for (const std::string& name : slot.names) {
+    const auto found = state.find(name);
+    if (found == state.end()) continue;
+    given.push_back(name);
+    const Tensor& value = found->second;
+    if (!value.defined() || value.shape() != slot.member.shape()) {
+      problems.misshapen.push_back(concat(name, " is ", value.defined() ? concat(value.shape()) : "undefined",
+                                          " and must be ", slot.member.shape()));
+    } else if (slot.value.defined()) {
+      agree = agree && same_values(slot.value, value);
+    } else {
+      slot.value = value;
+    }
+  }
+  if (!agree) problems.conflicting.push_back(joined(given, " and "));
+  if (!given.empty() && !can_be_written(slot.member)) problems.unwritable.push_back(given.front());
+  return !given.empty();
+}
+
+}  // namespace
+
+LoadReport Module::load_state_dict(const StateDict& state, LoadOptions options) {
+  const NoGrad no_grad;
+  std::vector<Slot> slots;
+  std::unordered_map<const void*, std::size_t> slot_of;
+  std::set<std::string> known;
+  for (const Members::Entry& entry : all_members().tensors_) {
+    const auto [at, is_new] = slot_of.try_emplace(&impl(entry.tensor), slots.size());
+    if (is_new) slots.push_back({entry.tensor});
+    slots[at->second].names.push_back(entry.name);
+    known.insert(entry.name);
+  }
+
+  LoadReport report;
+  Problems problems;
+  for (Slot& slot : slots) {
+    if (find_value(slot, state, problems)) continue;
+    report.missing_keys.insert(report.missing_keys.end(), slot.names.begin(), slot.names.end());
+    if (options.strict) problems.missing.push_back(joined(slot.names, " or "));
+  }
+  for (const auto& entry : state) {
+    if (!known.contains(entry.first)) report.unexpected_keys.push_back(entry.first);
+  }
+  if (options.strict) problems.unexpected = report.unexpected_keys;
+  problems.throw_if_any();
+
+  // Every value is staged before the first is written. Running out of memory then leaves the module as it was, and
+  // `state` may share memory with the module.
+  std::erase_if(slots, [](const Slot& slot) { return !slot.value.defined(); });
+  for (Slot& slot : slots) slot.value = zeros_like(slot.member).copy_(slot.value);
+  for (const Slot& slot : slots) slot.member.copy_(slot.value);
+  return report;
+}
+
+}  // namespace ferry::nn
