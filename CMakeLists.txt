@@ -45,6 +45,7 @@ ferry_own_target(ferry)
 set_target_properties(ferry PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(ferry PUBLIC cxx_std_20)
 target_compile_options(ferry PRIVATE -fno-semantic-interposition)
+target_link_options(ferry PRIVATE -Wl,-Bsymbolic-functions)
 target_link_libraries(ferry PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 foreach(layer kernels engine comm nn)

@@ -126,10 +126,8 @@ Folded Folded::keeping_dims() const {
 }
 
 Call::Call(const FormulaBody& body, Result result, const Arguments& arguments, std::string_view name)
-    : op_(std::make_shared<FormulaOp>()) {
+    : op_(std::make_shared<FormulaOp>(body, name.empty() ? body.name : name)) {
   FormulaOp& op = *op_;
-  op.body = &body;
-  op.label = name.empty() ? body.name : name;
   for (const Argument& argument : arguments) {
     if (argument.tensor() != nullptr) tensors_.push_back(*argument.tensor());
   }

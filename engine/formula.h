@@ -54,7 +54,7 @@ class Argument : public Operand {
   std::shared_ptr<const kernels::Source> source_;
 };
 
-using Arguments = SmallVector<Argument, 3>;
+using Arguments = SmallVector<Argument, 6>;
 
 /// The dims that a reduction folds.
 struct Folded {

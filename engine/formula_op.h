@@ -31,6 +31,8 @@ struct FormulaBody {
 kernels::Source number_source(Scalar number);
 
 struct FormulaOp final : Op {
+  FormulaOp(const FormulaBody& body, std::string_view label) : body(&body), label(label) {}
+
   /// An argument: one of the op's input tensors, or a value that it keeps.
   struct Slot {
     int input = -1;
@@ -45,7 +47,7 @@ struct FormulaOp final : Op {
 
   const FormulaBody* body = nullptr;
   std::string_view label;
-  SmallVector<Slot, 3> slots;
+  SmallVector<Slot, 5> slots;
   Shape shape;
   DType compute = f32;
   SmallVector<DType, 2> dtypes;

@@ -40,7 +40,7 @@ struct Spec {
   DType dtype = f32;
   std::optional<Device> device = {};  // the inputs' unless given
 };
-using Specs = SmallVector<Spec, 1>;
+using Specs = SmallVector<Spec, 3>;
 
 /// Which inputs and outputs a derivative reads: bit i stands for tensor i, and the top bit for all later ones too.
 struct Saves {

@@ -47,8 +47,8 @@ class Node {
 
   std::uint64_t sequence;      // nodes run backward in falling order of this
   OpPointer op;                // null for a leaf
-  SmallVector<Edge, 2> edges;  // one for each input; without a node where no gradient is wanted
-  SmallVector<Port, 2> inputs;
+  SmallVector<Edge, 3> edges;  // one for each input; without a node where no gradient is wanted
+  SmallVector<Port, 3> inputs;
   SmallVector<Port, 1> outputs;
   bool spent = false;
   std::unique_ptr<Leaf> leaf;

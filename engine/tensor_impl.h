@@ -15,7 +15,7 @@ namespace ferry {
 
 class Node;
 
-using Tensors = SmallVector<Tensor, 3>;
+using Tensors = SmallVector<Tensor, 4>;
 
 /// Where a tensor's elements lie in its storage.
 struct Layout {
@@ -53,6 +53,9 @@ struct Edge {
 };
 
 struct detail::TensorImpl {
+  TensorImpl(std::shared_ptr<Storage>&& storage, Layout&& layout, DType dtype, const Device& device)
+      : storage(std::move(storage)), layout(std::move(layout)), dtype(dtype), device(device) {}
+
   std::shared_ptr<Storage> storage;
   Layout layout;
   DType dtype = f32;
@@ -73,12 +76,7 @@ struct detail::TensorImpl {
   static long handles(const Tensor& tensor) { return tensor.impl_.use_count(); }
 
   static Tensor make(std::shared_ptr<Storage> storage, Layout layout, DType dtype, const Device& device) {
-    auto made = std::make_shared<TensorImpl>();
-    made->storage = std::move(storage);
-    made->layout = std::move(layout);
-    made->dtype = dtype;
-    made->device = device;
-    return Tensor(std::move(made));
+    return Tensor(std::make_shared<TensorImpl>(std::move(storage), std::move(layout), dtype, device));
   }
 };
 

@@ -10,7 +10,7 @@ namespace ferry::kernels {
 /// Nested loops, the innermost first. There is always at least one.
 struct Loop {
   Shape sizes;
-  SmallVector<Strides, 4> strides;  // for each buffer, its step in each loop
+  SmallVector<Strides, 8> strides;  // for each buffer, its step in each loop
 
   std::size_t rank() const { return sizes.size(); }
   int64_t count() const { return numel(sizes); }

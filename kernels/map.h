@@ -40,8 +40,8 @@ struct Mapping {
   const Program* program = nullptr;
   DType compute = f32;  // f32, f64 or i64
   Shape shape = {};
-  SmallVector<Source, 3> inputs = {};
-  SmallVector<Buffer, 1> outputs = {};
+  SmallVector<Source, 6> inputs = {};
+  SmallVector<Buffer, 3> outputs = {};
 
   /// Buffers are numbered in loops as the outputs and then the inputs.
   BufferList buffers() const {
