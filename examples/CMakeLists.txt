@@ -1,7 +1,7 @@
 ferry_glob(common common/*.cpp)
 add_library(ferry_examples_common STATIC ${common})
 ferry_own_target(ferry_examples_common)
-target_link_libraries(ferry_examples_common PUBLIC ferry::ferry PRIVATE CLI11::CLI11 ZLIB::ZLIB)
+target_link_libraries(ferry_examples_common PUBLIC ferry::ferry PRIVATE CLI11::CLI11 PNG::PNG)
 
 # An example program, built as examples/bin/<name>.
 function(ferry_example name)
