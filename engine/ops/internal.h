@@ -22,7 +22,4 @@ Tensor move_dim(const Tensor& x, std::size_t from, std::size_t to);
 /// A tensor of `shape` that holds `x` from `starts`, `steps` apart, and `fill` elsewhere: the transpose of slicing.
 Tensor embed(const Tensor& x, const Shape& shape, const Shape& starts, const Shape& steps, Scalar fill = 0);
 
-/// The loss [rows, 1] of each row of `logits` [rows, classes] with i64 `labels` [rows, 1], in the wide dtype.
-Tensor cross_entropy_rows(const Tensor& logits, const Tensor& labels, std::int64_t ignored);
-
 }  // namespace ferry

@@ -1,11 +1,12 @@
 // Softmax and the rows of cross-entropy: fused kernels over the last dim.
-#include "kernels/softmax.h"
+#include "engine/ops/softmax.h"
 
 #include <limits>
 
 #include "engine/formula.h"
 #include "engine/ops/internal.h"
 #include "engine/tape.h"
+#include "kernels/softmax.h"
 
 namespace ferry {
 namespace {
@@ -116,8 +117,10 @@ Tensor along(const Softmax& op, const Tensor& x, int64_t dim) {
 Tensor softmax(const Tensor& x, int64_t dim) { return along(Softmax(false), x, dim); }
 Tensor log_softmax(const Tensor& x, int64_t dim) { return along(Softmax(true), x, dim); }
 
-Tensor cross_entropy_rows(const Tensor& logits, const Tensor& labels, int64_t ignored) {
-  return apply(CrossEntropy(ignored), {logits.contiguous(), labels.contiguous()});
+RowLosses row_losses(const Tensor& logits, const Tensor& labels, int64_t ignored) {
+  const Tensors found =
+      apply_all(std::make_shared<const CrossEntropy>(ignored), Tensors{logits.contiguous(), labels.contiguous()});
+  return {found[0], found[1], found[2]};
 }
 
 }  // namespace ferry

@@ -1,0 +1,38 @@
+#include "engine/ops/in_range.h"
+
+#include "engine/op.h"
+#include "kernels/index.h"
+
+namespace ferry {
+namespace {
+
+struct InRange final : Op {
+  InRange(const char* complaint, int64_t size) : complaint(complaint), size(size) {}
+  const char* complaint;
+  int64_t size;
+
+  std::string_view name() const override { return "in_range"; }
+  OpClass op_class() const override { return OpClass::pointwise; }
+  Specs infer(Inputs in) const override { return {{Layout::row_major(in[0].shape()), i64}}; }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  /// The check is that of a gather, from a table in which every entry along a new dim is the value itself.
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const auto with_dim = [](const Tensor& tensor, int64_t entries) {
+      kernels::Buffer buffer = buffer_of(tensor);
+      buffer.shape.insert(buffer.shape.begin(), entries);
+      buffer.strides.insert(buffer.strides.begin(), 0);
+      return buffer;
+    };
+    const kernels::Indexing indexing{complaint, with_dim(in[0], size), with_dim(in[0], 1), with_dim(out[0], 1), 0};
+    kernels::dispatch(stream, [&](auto& on) { gather(on, indexing); });
+  }
+};
+
+}  // namespace
+
+Tensor in_range(const char* complaint, const Tensor& values, int64_t size) {
+  return apply(InRange(complaint, size), {values});
+}
+
+}  // namespace ferry
