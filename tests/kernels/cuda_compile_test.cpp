@@ -67,6 +67,8 @@ TEST_CASE("hand-written kernels compile", "[nvrtc]") {
                                                         {"index.cuh", "scatter_add_in_order<bf16, i32, 1>"},
                                                         {"cumsum.cuh", "cumsum_by_thread<i64, 2>"},
                                                         {"cumsum.cuh", "cumsum_by_block<f16, 1>"},
+                                                        {"sort.cuh", "sort_tiles<bf16, 1024>"},
+                                                        {"sort.cuh", "merge_runs<i64>"},
                                                         {"stall.cuh", "stall"}}) {
     CHECK(compiles(cuda::written_kernel(file, entry), 90));
   }

@@ -13,4 +13,6 @@
 #include <ferry/optim.h>
 #include <ferry/precision.h>
 #include <ferry/random.h>
+#include <ferry/recurrent.h>
+#include <ferry/sorting.h>
 #include <ferry/tensor.h>

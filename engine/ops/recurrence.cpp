@@ -1,0 +1,313 @@
+// A step is one product with the hidden state and one kernel for the cell, and so is a step of the backward, which
+// recomputes the cell from the saved products and states. The weight's gradient is one product over all steps.
+// Small steps are bound by the host, so the loops allocate nothing and record nothing.
+#include "engine/ops/recurrence.h"
+
+#include <ferry/autograd.h>
+
+#include <vector>
+
+#include "engine/tape.h"
+#include "kernels/matmul.h"
+
+namespace ferry {
+namespace {
+
+using kernels::Buffer;
+using kernels::Source;
+
+/// The inputs of both primitives below begin with these. The forward's go on with the initial states.
+enum Input : std::size_t { kFromInput, kWeight, kBias, kLengths, kStates };
+
+kernels::Program step_program(std::size_t gates, std::size_t states, RecurrentCell::Math math) {
+  symbolic::ProgramBuilder builder(static_cast<int>(2 * gates + states + 2));
+  int next = 0;
+  const auto take = [&](std::size_t count) {
+    Exprs taken;
+    while (taken.size() < count) taken.push_back(builder.input(next++));
+    return taken;
+  };
+  const Exprs from_input = take(gates), from_hidden = take(gates), before = take(states), place = take(2);
+  const Expr active = place[0] < place[1];
+  Exprs results = math(from_input, from_hidden, before);
+  const Expr output = where(active, results[0], 0);
+  for (std::size_t s = 0; s < states; ++s) results[s] = where(active, results[s], before[s]);
+  results.insert(results.end(), {results[0], output});
+  return builder.finish(results);
+}
+
+/// The same values at every step.
+Buffer constant_in_time(const Tensor& matrix) {
+  Buffer buffer = buffer_of(matrix);
+  buffer.shape.insert(buffer.shape.begin(), 1);
+  buffer.strides.insert(buffer.strides.begin(), 0);
+  return buffer;
+}
+
+/// Launches a pointwise program on one step at a time of buffers [steps, batch, hidden]. Its number is the step's.
+class Stepper {
+ public:
+  Stepper(const FormulaBody& body, DType dtype, int64_t batch, int64_t hidden)
+      : mapping_{&body.program, wide(dtype), {1, batch, hidden}} {}
+
+  void read(Source source) {
+    if (source.kind == Source::Kind::memory) source.buffer.shape[0] = 1;
+    mapping_.inputs.push_back(std::move(source));
+  }
+
+  void write(Buffer buffer) {
+    buffer.shape[0] = 1;
+    mapping_.outputs.push_back(std::move(buffer));
+  }
+
+  void run(kernels::Stream& stream, int64_t step) {
+    const auto advance = [by = step - std::exchange(step_, step)](Buffer& buffer) {
+      buffer.data = buffer.at(by * buffer.strides[0]);
+    };
+    for (Buffer& output : mapping_.outputs) advance(output);
+    for (Source& input : mapping_.inputs) {
+      if (input.kind == Source::Kind::memory) advance(input.buffer);
+      input.real = static_cast<double>(step);
+    }
+    kernels::dispatch(stream, [&](auto& on) { map(on, mapping_); });
+  }
+
+ private:
+  kernels::Mapping mapping_;
+  int64_t step_ = 0;
+};
+
+/// The sizes and direction of a run. A history has steps + 1 entries: step t lies between entries t and t + 1.
+struct Walk {
+  const RecurrentCell& cell;
+  bool reverse;
+  int64_t steps, batch, hidden;
+
+  /// The step that is taken `turn`th.
+  int64_t step(int64_t turn) const { return reverse ? steps - 1 - turn : turn; }
+
+  Buffer before(const Tensor& history) const { return buffer_of(history).slice(0, reverse ? 1 : 0, steps); }
+  Buffer after(const Tensor& history) const { return buffer_of(history).slice(0, reverse ? 0 : 1, steps); }
+
+  std::vector<Buffer> gates_of(const Tensor& all) const {
+    std::vector<Buffer> gates(cell.gates, buffer_of(all));
+    for (std::size_t g = 0; g < cell.gates; ++g) gates[g] = gates[g].slice(2, static_cast<int64_t>(g) * hidden, hidden);
+    return gates;
+  }
+
+  /// The arguments of RecurrentCell::step.
+  std::vector<Source> arguments(Inputs in, const Tensor& products, Inputs histories) const {
+    std::vector<Source> all;
+    for (const Tensor& terms : {in[kFromInput], products}) {
+      for (const Buffer& gate : gates_of(terms)) all.push_back({.buffer = gate});
+    }
+    for (const Tensor& history : histories) all.push_back({.buffer = before(history)});
+    all.insert(all.end(), {Source::of(0), {.buffer = constant_in_time(in[kLengths])}});
+    return all;
+  }
+};
+
+/// Inputs: the forward's first four, the products, the states' histories, and the gradients of the output and of the
+/// final states. Outputs: the gradients of the input's terms, of the products, of the hidden state that went into the
+/// first product, and of the initial states. It is never recorded.
+struct RecurrenceBackward final : Op {
+  explicit RecurrenceBackward(const Walk& walk) : walk(walk) {}
+  Walk walk;
+
+  std::string_view name() const override { return derivative().name; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  const FormulaBody& derivative() const {
+    return walk.cell.step.derivative((std::uint64_t{1} << (2 * walk.cell.gates + walk.cell.states)) - 1,
+                                     Results::summed);
+  }
+
+  Specs infer(Inputs in) const override {
+    const DType dtype = in[kFromInput].dtype();
+    const Layout state = Layout::row_major({walk.batch, walk.hidden});
+    Specs specs(2, {Layout::row_major(in[kFromInput].shape()), dtype});
+    specs.push_back({state, dtype});
+    for (std::size_t s = 0; s < walk.cell.states; ++s) specs.push_back({state, wide(dtype)});
+    return specs;
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const std::size_t states = walk.cell.states;
+    const std::vector<Source> arguments = walk.arguments(in, in[kStates], in.subspan(kStates + 1, states));
+    const Inputs incoming = in.last(1 + states);
+    const Buffer of_products = buffer_of(out[1]), of_fed = constant_in_time(out[2]);
+
+    std::vector<Buffer> gradients;  // of the results of RecurrentCell::step; those of the states are updated in place
+    for (std::size_t s = 0; s < states; ++s) {
+      kernels::copy(stream, buffer_of(incoming[1 + s]), buffer_of(out[3 + s]));
+      gradients.push_back(constant_in_time(out[3 + s]));
+    }
+    kernels::fill(stream, Source::of(0), buffer_of(out[2]));
+    gradients.insert(gradients.end(), {of_fed, buffer_of(incoming[0])});
+
+    Stepper cell(derivative(), out[0].dtype(), walk.batch, walk.hidden);
+    for (const Derivative::Read& read : derivative().reads) {
+      cell.read(read.kind == Derivative::Read::Kind::input ? arguments[read.index]
+                                                           : Source{.buffer = gradients[read.index]});
+    }
+    for (const Tensor& terms : out.first(2)) {
+      for (const Buffer& gate : walk.gates_of(terms)) cell.write(gate);
+    }
+    for (std::size_t s = 0; s < states; ++s) cell.write(gradients[s]);
+
+    const Buffer weight = constant_in_time(in[kWeight]);
+    for (int64_t turn = walk.steps - 1; turn >= 0; --turn) {
+      const int64_t step = walk.step(turn);
+      cell.run(stream, step);
+      kernels::dispatch(stream, [&](auto& on) { matmul(on, {of_products.slice(0, step, 1), weight, of_fed}); });
+    }
+  }
+};
+
+/// Outputs: the output and the final states; then, for the backward alone, the hidden state's history as the products
+/// took it, the products, and each state's history in the wide dtype.
+struct Recurrence final : Op {
+  explicit Recurrence(const Walk& walk) : walk(walk), visible(1 + walk.cell.states) {}
+  Walk walk;
+  std::size_t visible;
+
+  std::string_view name() const override { return walk.cell.step.name; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+  Precision precision() const override { return Precision::reduced; }
+  bool kernel_accepts(Inputs /*inputs*/) const override { return walk.batch > 0; }
+  bool is_differentiable(std::size_t output) const override { return output < visible; }
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = ~0ULL, .outputs = ~0ULL << visible}; }
+
+  Specs infer(Inputs in) const override {
+    const DType dtype = in[kFromInput].dtype();
+    const Layout history = Layout::row_major({walk.steps + 1, walk.batch, walk.hidden});
+    Specs specs(visible, {Layout::row_major({walk.batch, walk.hidden}), dtype});
+    specs[0].layout = Layout::row_major({walk.steps, walk.batch, walk.hidden});
+    specs.push_back({history, dtype});
+    specs.push_back({Layout::row_major(in[kFromInput].shape()), dtype});
+    for (std::size_t s = 0; s < walk.cell.states; ++s) specs.push_back({history, wide(dtype)});
+    return specs;
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const Tensor &fed = out[visible], &products = out[visible + 1];
+    const Outputs histories = out.last(walk.cell.states);
+    const auto start = [&](const Tensor& history, const Tensor& state) {
+      kernels::copy(stream, buffer_of(state), walk.before(history).slice(0, walk.step(0), 1));
+    };
+    start(fed, in[kStates]);
+    for (std::size_t s = 0; s < histories.size(); ++s) start(histories[s], in[kStates + s]);
+
+    Stepper cell(walk.cell.step, fed.dtype(), walk.batch, walk.hidden);
+    for (const Source& argument : walk.arguments(in, products, histories)) cell.read(argument);
+    for (const Tensor& history : histories) cell.write(walk.after(history));
+    cell.write(walk.after(fed));
+    cell.write(buffer_of(out[0]));
+
+    const Buffer hidden = walk.before(fed), from_hidden = buffer_of(products);
+    Buffer transposed = constant_in_time(in[kWeight]);
+    std::swap(transposed.shape[1], transposed.shape[2]);
+    std::swap(transposed.strides[1], transposed.strides[2]);
+    const void* bias = buffer_of(in[kBias]).data;
+    for (int64_t turn = 0; turn < walk.steps; ++turn) {
+      const int64_t step = walk.step(turn);
+      const kernels::Product product{hidden.slice(0, step, 1), transposed, from_hidden.slice(0, step, 1), bias};
+      kernels::dispatch(stream, [&](auto& on) { matmul(on, product); });
+      cell.run(stream, step);
+    }
+    for (std::size_t s = 0; s < histories.size(); ++s) {
+      kernels::copy(stream, walk.after(histories[s]).slice(0, walk.step(walk.steps - 1), 1),
+                    constant_in_time(out[1 + s]));
+    }
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override { return unrolled(in); }
+
+  Tensors backward(const Backward& pass) const override {
+    if (modes().grad) return recorded_backward(pass);
+    Tensors in;
+    for (std::size_t i = 0; i < kStates; ++i) in.push_back(pass.input(i));
+    for (std::size_t i = visible + 1; i < pass.output_count(); ++i) in.push_back(pass.output(i));
+    for (std::size_t i = 0; i < visible; ++i) in.push_back(pass.grad_or_zeros(i));
+    const Tensors found = apply_all(std::make_shared<const RecurrenceBackward>(walk), in);
+
+    Tensors grads(pass.input_count());
+    grads[kFromInput] = found[0];
+    if (pass.needs(kWeight)) {
+      const Tensor hidden = narrow(pass.output(visible), 0, walk.reverse ? 1 : 0, walk.steps);
+      grads[kWeight] = matmul(transpose(flatten(found[1], 0, 1), 0, 1), flatten(hidden, 0, 1));
+    }
+    if (pass.needs(kBias)) grads[kBias] = sum(found[1], {0, 1});
+    for (std::size_t s = 0; s < walk.cell.states; ++s) grads[kStates + s] = found[3 + s];
+    if (pass.needs(kStates)) grads[kStates] = grads[kStates] + found[2];
+    return grads;
+  }
+
+ private:
+  /// The visible outputs, from ordinary ops.
+  Tensors unrolled(Inputs in) const {
+    const DType dtype = in[kFromInput].dtype();
+    const std::size_t states = walk.cell.states;
+    SmallVector<DType, 2> dtypes(states, wide(dtype));
+    dtypes.resize(states + 2, dtype);
+
+    const std::vector<Tensor> from_input = unbind(in[kFromInput]);
+    std::vector<Tensor> outputs(from_input.size());
+    Tensors results;
+    for (const Tensor& state : in.subspan(kStates)) results.push_back(state);
+    results.push_back(in[kStates]);
+    for (int64_t turn = 0; turn < walk.steps; ++turn) {
+      const int64_t step = walk.step(turn);
+      const std::vector<Tensor> first = split(from_input[step], walk.hidden, 1);
+      const std::vector<Tensor> second = split(linear(results[states], in[kWeight], in[kBias]), walk.hidden, 1);
+      Arguments arguments;
+      for (const Inputs tensors : {Inputs(first), Inputs(second), Inputs(results).first(states)}) {
+        for (const Tensor& tensor : tensors) arguments.push_back(tensor);
+      }
+      arguments.push_back(step);
+      arguments.push_back(in[kLengths]);
+      results = Call(walk.cell.step, Result::floating, arguments, {}).as(dtypes).run_all();
+      outputs[step] = results.back();
+    }
+    Tensors all{stack(outputs)};
+    for (std::size_t s = 0; s < states; ++s) all.push_back(results[s].to(dtype));
+    return all;
+  }
+
+  /// Gradients that can be differentiated again. They are taken at copies, since one input may depend on another.
+  Tensors recorded_backward(const Backward& pass) const {
+    Tensors in;
+    std::vector<Tensor> wanted, outputs, incoming;
+    for (std::size_t i = 0; i < pass.input_count(); ++i) {
+      in.push_back(pass.needs(i) ? wanted.emplace_back(pass.input(i).clone()) : pass.input(i));
+    }
+    for (const Tensor& output : unrolled(in)) {
+      incoming.push_back(pass.grad_or_zeros(outputs.size()));
+      outputs.push_back(output);
+    }
+    const std::vector<Tensor> found = grad(outputs, wanted, {.grad_outputs = incoming, .create_graph = true});
+    Tensors grads(in.size());
+    for (std::size_t i = 0, next = 0; i < in.size(); ++i) {
+      if (pass.needs(i)) grads[i] = found[next++];
+    }
+    return grads;
+  }
+};
+
+}  // namespace
+
+RecurrentCell::RecurrentCell(const char* name, std::size_t gates, std::size_t states, Math math)
+    : gates(gates), states(states), step(immortal<FormulaBody>(name, step_program(gates, states, math))) {}
+
+Tensors recur(const RecurrentCell& cell, const Sequence& sequence) {
+  const Tensor& terms = sequence.from_input;
+  Tensors inputs{terms, sequence.weight.contiguous(), sequence.bias.contiguous(), sequence.lengths};
+  for (const Tensor& state : sequence.states) inputs.push_back(state);
+  const Walk walk{cell, sequence.reverse, terms.size(0), terms.size(1), sequence.weight.size(1)};
+  Tensors outputs = apply_all(std::make_shared<const Recurrence>(walk), inputs);
+  outputs.resize(1 + cell.states);
+  return outputs;
+}
+
+}  // namespace ferry

@@ -1,0 +1,131 @@
+// One primitive finds the order. Sorted values are a gather, and a draw is a top-k or a bisection.
+#include <ferry/autograd.h>
+#include <ferry/create.h>
+#include <ferry/sorting.h>
+
+#include <bit>
+#include <limits>
+
+#include "engine/formula.h"
+#include "engine/ops/in_range.h"
+#include "engine/ops/internal.h"
+#include "kernels/sort.h"
+
+namespace ferry {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// The indices of the `kept` values that come first along the last dim of a row-major tensor.
+struct Rank final : Op {
+  Rank(const char* call, int64_t kept, bool descending) : call(call), kept(kept), descending(descending) {}
+  const char* call;
+  int64_t kept;
+  bool descending;
+
+  std::string_view name() const override { return call; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  Specs infer(Inputs in) const override {
+    Shape shape = in[0].shape();
+    shape.back() = kept;
+    return {{Layout::row_major(shape), i64}};
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    if (out[0].numel() == 0) return;
+    const Shape rows{out[0].numel() / kept, in[0].size(-1)};
+    const kernels::Ranking ranking{kernels::dense_buffer(buffer_of(in[0]).data, in[0].dtype(), rows),
+                                   buffer_of(out[0]).as<int64_t>(), kept, descending};
+    kernels::dispatch(stream, [&](auto& on) { rank(on, ranking); });
+  }
+};
+
+/// Without `k`, the whole order.
+Tensor first_indices(const char* call, const Tensor& x, std::optional<int64_t> k, int64_t dim, bool descending) {
+  check_defined(call, x);
+  const std::size_t at = wrap_dim(call, dim, x.dim());
+  const int64_t size = x.dim() == 0 ? 1 : x.shape()[at], kept = k.value_or(size);
+  if (kept < 0 || kept > size) {
+    fail(call, "k is ", kept, " but dim ", dim, " of ", x.shape(), " has ", size, " elements; use from 0 to ", size);
+  }
+  if (x.dim() == 0) return zeros({}, {i64, x.device()});
+  const std::size_t last = x.shape().size() - 1;
+  const Tensor order = apply(Rank(call, kept, descending), {move_dim(x.detach(), at, last).contiguous()});
+  return move_dim(order, last, at).contiguous();
+}
+
+Sorted with_values(const Tensor& x, int64_t dim, const Tensor& indices) {
+  return {x.dim() == 0 ? x.clone() : gather(x, dim, indices), indices};
+}
+
+/// Each category arrives after an exponential wait at the rate of its weight, and the first to arrive are drawn.
+Tensor draw_distinct(const Tensor& weights, int64_t count, Generator& generator) {
+  static const Formula promptness("multinomial", Result::floating, [](Expr weight, Expr u) {
+    return where(weight > 0, log(weight) - log(-log1p(-u)), -kInfinity);
+  });
+  const Tensor keys = promptness(weights, rand(weights.shape(), {f64, weights.device()}, generator));
+  return first_indices("multinomial", keys, count, -1, true);
+}
+
+/// Each draw counts the running totals that a uniform share of the whole has passed, one bit of the count at a time.
+Tensor draw_any(const Tensor& weights, int64_t count, Generator& generator) {
+  static const Formula probe("multinomial", Result::promoted,
+                             [](Expr passed, Expr bit, Expr last) { return minimum(passed + bit - 1, last); });
+  static const Formula advance("multinomial", Result::promoted, [](Expr passed, Expr bit, Expr total, Expr share) {
+    return where(total <= share, passed + bit, passed);
+  });
+  const int64_t last = weights.size(-1) - 1;
+  Shape shape = weights.shape();
+  shape.back() = count;
+  const Tensor totals = cumsum(weights.to(f64), -1);
+  const Tensor shares = rand(shape, {f64, weights.device()}, generator) * narrow(totals, -1, last, 1);
+  Tensor passed = zeros(shape, {i64, weights.device()});
+  for (auto bit = static_cast<int64_t>(std::bit_floor<std::uint64_t>(last)); bit > 0; bit /= 2) {
+    passed = advance.with(passed, bit, gather(totals, -1, probe(passed, bit, last)), shares).as(i64).run();
+  }
+  return minimum(passed, last);
+}
+
+}  // namespace
+
+Tensor argsort(const Tensor& x, int64_t dim, bool descending) {
+  return first_indices("argsort", x, std::nullopt, dim, descending);
+}
+
+Sorted sort(const Tensor& x, int64_t dim, bool descending) {
+  return with_values(x, dim, first_indices("sort", x, std::nullopt, dim, descending));
+}
+
+Sorted topk(const Tensor& x, int64_t k, int64_t dim, bool largest) {
+  return with_values(x, dim, first_indices("topk", x, k, dim, largest));
+}
+
+Tensor multinomial(const Tensor& weights, int64_t num_samples, bool replacement, Generator& generator) {
+  static const Formula usable("multinomial", Result::floating, [](Expr weight) {
+    return where(logical_and(weight >= 0, weight < kInfinity), weight > 0, -kInfinity);
+  });
+  check_floating("multinomial", weights);
+  if (weights.dim() == 0 || weights.size(-1) == 0) {
+    fail("multinomial", "the weights have shape ", weights.shape(), "; their last dim must hold at least one category");
+  }
+  const int64_t categories = weights.size(-1);
+  if (num_samples < 0 || (!replacement && num_samples > categories)) {
+    fail("multinomial", "num_samples is ", num_samples, " for ", categories,
+         " categories; it must not be negative, and more than that needs replacement");
+  }
+  const NoGrad no_grad;
+  const bool distinct = !replacement || num_samples == 1;
+  Generator moved = generator;  // the caller's moves on only if the draw succeeds
+  const Tensor drawn = (distinct ? draw_distinct : draw_any)(weights, num_samples, moved);
+  const Tensor choices = usable.with(weights).as(f64).sum(Folded("multinomial", weights.shape(), -1, true)).run();
+  const Tensor checked = in_range(
+      "multinomial: a row has a weight that is negative, infinite or NaN, or too few above zero; it needs one, or "
+      "num_samples without replacement. Turn logits into weights with softmax",
+      where(choices >= (distinct ? num_samples : 1), drawn, -1), categories);
+  generator = moved;
+  return checked;
+}
+
+}  // namespace ferry

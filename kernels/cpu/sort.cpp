@@ -1,0 +1,48 @@
+// Threads share the rows. Each pairs a row's values with their columns, selects those that are kept and sorts them.
+#include "kernels/sort.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/cpu/threads.h"
+#include "kernels/cpu/types.h"
+#include "kernels/map.h"
+
+namespace ferry::kernels {
+namespace {
+
+template <class W>
+void rank_rows(const W* values, const Ranking& ranking) {
+  struct Entry {
+    W value;
+    int64_t column;
+  };
+  const auto below = [](W a, W b) { return a < b || (a == a && b != b); };
+  const auto precedes = [&](const Entry& a, const Entry& b) {
+    if (below(a.value, b.value)) return !ranking.descending;
+    return below(b.value, a.value) ? ranking.descending : a.column < b.column;
+  };
+  const int64_t columns = ranking.values.shape[1], kept = ranking.kept;
+  cpu::parallel_for(ranking.values.shape[0], cpu::kGrain / 8 / columns, [&](int64_t begin, int64_t end) {
+    std::vector<Entry> entries(columns);
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t i = 0; i < columns; ++i) entries[i] = {values[row * columns + i], i};
+      std::nth_element(entries.begin(), entries.begin() + kept, entries.end(), precedes);
+      std::sort(entries.begin(), entries.begin() + kept, precedes);
+      for (int64_t i = 0; i < kept; ++i) ranking.indices[row * kept + i] = entries[i].column;
+    }
+  });
+}
+
+}  // namespace
+
+void rank(CpuStream& stream, const Ranking& ranking) {
+  const Buffer& stored = ranking.values;
+  const DType dtype = wide(stored.dtype);
+  const Scratch widened(stream, dtype == stored.dtype ? 0 : numel(stored.shape) * itemsize(dtype));
+  const Buffer values = dtype == stored.dtype ? stored : dense_buffer(widened.data(), dtype, stored.shape);
+  if (dtype != stored.dtype) copy(stream, stored, values);
+  cpu::with_wide(dtype, [&]<class W>(W) { rank_rows(values.as<const W>(), ranking); });
+}
+
+}  // namespace ferry::kernels

@@ -1,0 +1,88 @@
+// A merge sort. Blocks sort tiles in shared memory with a bitonic network. Then each pass merges pairs of runs: an
+// entry's new place is its own plus the number of the other run's entries that precede it, found by bisection.
+// Ties go by column, so no two entries are equal. Only the first `kept` of a run go on, which makes a top-k cheap.
+#pragma once
+
+#include "common.cuh"
+
+namespace ferry::device {
+
+/// As large as two of `W`, which is what the host allots.
+template <class W>
+struct alignas(2 * sizeof(W)) Ranked {
+  W value;
+  u32 column;
+
+  bool precedes(const Ranked& other, bool descending) const {
+    const auto below = [](W a, W b) { return a < b || (a == a && b != b); };
+    if (below(value, other.value)) return !descending;
+    return below(other.value, value) ? descending : column < other.column;
+  }
+};
+
+/// The last pass has `indices` to fill; the others write `runs` [rows, columns].
+template <class W>
+void put(Ranked<W> entry, Ranked<W>* runs, i64* indices, i64 row, i64 place, i64 columns, i64 kept) {
+  if (indices != nullptr) {
+    indices[row * kept + place] = entry.column;
+  } else {
+    runs[row * columns + place] = entry;
+  }
+}
+
+/// A block of Size / 2 threads takes Size / `tile` tiles. `tile` is a power of two, and a row's last tile may be short.
+template <class T, int Size>
+__global__ void __launch_bounds__(Size / 2) sort_tiles(const T* values, Ranked<Wide<T>>* runs, i64* indices, i64 rows,
+                                                       i64 columns, i64 kept, int tile, bool descending) {
+  __shared__ Ranked<Wide<T>> of_block[Size];
+  const int half = tile / 2, lane = threadIdx.x % half;
+  const i64 tiles = (columns + tile - 1) / tile, own = i64(blockIdx.x) * (Size / tile) + threadIdx.x / half;
+  const i64 row = own / tiles, start = own % tiles * tile;
+  const int count = row < rows ? int(minimum<i64>(tile, columns - start)) : 0;
+  Ranked<Wide<T>>* entries = of_block + threadIdx.x / half * tile;
+
+  for (int i = lane; i < count; i += half) {
+    entries[i] = {convert<Wide<T>>(values[row * columns + start + i]), u32(start + i)};
+  }
+  __syncthreads();
+  // Each merge begins by mirroring, so every exchange moves the later entry up, and absent ones need no padding.
+  for (int merged = 2; merged <= tile; merged *= 2) {
+    for (int gap = merged / 2; gap > 0; gap /= 2) {
+      const int low = 2 * lane - (lane & (gap - 1)), high = low ^ (gap == merged / 2 ? merged - 1 : gap);
+      if (high < count) {
+        const Ranked<Wide<T>> first = entries[low], second = entries[high];
+        if (second.precedes(first, descending)) {
+          entries[low] = second;
+          entries[high] = first;
+        }
+      }
+      __syncthreads();
+    }
+  }
+  for (int i = lane; i < count && i < kept; i += half) put(entries[i], runs, indices, row, start + i, columns, kept);
+}
+
+/// A thread takes one of the kept entries of a run of `run` columns.
+template <class W>
+__global__ void merge_runs(const Ranked<W>* from, Ranked<W>* runs, i64* indices, i64 rows, i64 columns, i64 kept,
+                           i64 run, bool descending) {
+  const i64 held = minimum(run, kept), runs_of_row = (columns + run - 1) / run;
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const i64 place = thread % held, own = thread / held % runs_of_row, row = thread / held / runs_of_row;
+  if (row >= rows || own * run + place >= columns) return;
+
+  const Ranked<W> entry = from[row * columns + own * run + place];
+  const i64 other = (own ^ 1) * run;
+  i64 low = 0;
+  for (i64 high = minimum(held, columns - other); low < high;) {
+    const i64 middle = (low + high) / 2;
+    if (from[row * columns + other + middle].precedes(entry, descending)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  if (place + low < kept) put(entry, runs, indices, row, own / 2 * 2 * run + place + low, columns, kept);
+}
+
+}  // namespace ferry::device
