@@ -62,7 +62,7 @@ const AddRows kRows({
      true},
     {"scatter_add",
      OP(scatter_add(x[0], 0, x[1], x[2]), scatter_add(x[0], 1, x[1], x[2])),
-     "(a.scatter_add(0, b, c), a.scatter_add(1, b, c))",
+     "(a.scatter_add(0, b, c[:2]), a.scatter_add(1, b, c[:2]))",  // PyTorch's backward refuses a larger source
      {{real({2, 3}), indices({2, 2}, 2), real({3, 2})}},
      {},
      true},

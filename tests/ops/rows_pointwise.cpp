@@ -46,7 +46,7 @@ const AddRows kRows({
     BINARY(sub),
     BINARY(mul),
     BINARY(div, 0.5, 3),
-    BINARY(floor_divide, 0.5, 3),
+    binary("floor_divide", OP(floor_divide(x[0], x[1])), "torch.div(a, b, rounding_mode='floor')", 0.5, 3),
     BINARY(remainder, 0.5, 3),
     BINARY(pow, 0.5, 2),
     BINARY(atan2),

@@ -1,0 +1,32 @@
+"""Where ferry differs from PyTorch on the op table's inputs, element by element. Everything else must agree."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from records import Record
+
+
+@dataclass(frozen=True)
+class Difference:
+    row: str
+    sample: int
+    key: str
+    elements: tuple[int, ...]  # row-major
+    value: float  # what ferry must give there
+    reason: str
+
+
+DIFFERENCES = [
+    Difference("elu", 2, "gradient/0", (5,), math.nan, "the input is NaN, and so is the derivative"),
+    Difference("clamp", 2, "gradient/0", (5,), 0.25, "a NaN input passes through, and its upstream gradient back"),
+]
+
+
+def apply(record: Record, key: str, expected: torch.Tensor) -> torch.Tensor:
+    """PyTorch's result, with ferry's values at the listed elements."""
+    for listed in DIFFERENCES:
+        if (listed.row, f"sample {listed.sample}", listed.key) == (record.notes["name"], record.notes["case"], key):
+            expected = expected.clone(memory_format=torch.contiguous_format)
+            expected.view(-1)[list(listed.elements)] = listed.value
+    return expected

@@ -1,0 +1,82 @@
+"""Files that the reference libraries wrote must come back from ferry, in files that they read, with the same bits."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from records import Record, Recorder
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+SHAPES = [(), (0,), (2, 0, 3), (5,), (2, 3, 4)]
+TORCH_DTYPES = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+NUMPY_DTYPES = ["b1", "u1", "i4", "i8", "f2", "f4", "f8"]
+
+# Dtypes that ferry lacks, and what its error must call them.
+FOREIGN_TORCH = {"int8": "I8", "int16": "I16", "uint32": "U32", "float8_e4m3fn": "F8_E4M3"}
+FOREIGN_NUMPY = {"i1": "int8", ">u2": "uint16", "c8": "complex64", "U3": "U3", "M8[s]": "M8[s]", "O": "Python objects"}
+FOREIGN_NUMPY["f4,i4"] = "structured"
+
+
+def write_given(folder: Path) -> dict[str, str]:
+    """Returns the words that the error must have, for each file that ferry should refuse."""
+    random = np.random.default_rng(0)
+    forms = itertools.product(NUMPY_DTYPES, SHAPES, "<>", "CF", (1, 2, 3))
+    for code, shape, byte_order, order, version in forms:
+        array = np.array(random.integers(-99, 99, shape) % 5 * 7.3, order=order).astype(byte_order + code, order=order)
+        with (folder / f"{array.dtype.str} {shape} {order} {version}.npy").open("wb") as file:
+            np.lib.format.write_array(file, array, (version, 0))
+    with (folder / "two arrays.npy").open("wb") as file:
+        np.save(file, np.array([np.nan, -0.0, np.inf, 5e-324]))
+        np.save(file, np.ones(2))
+
+    tensors = {
+        f'"naïve" {dtype}\n{shape}': torch.tensor(random.uniform(0, 99, shape)).to(getattr(torch, dtype))
+        for dtype, shape in itertools.product(TORCH_DTYPES, SHAPES)
+    }
+    save_file(tensors, folder / "all.safetensors", {"format": "pt", "ключ": '{"a": 1}'})
+    save_file(tensors, folder / "no metadata.safetensors")
+    save_file({}, folder / "empty.safetensors")
+
+    refused = {}
+    for dtype, words in FOREIGN_TORCH.items():
+        refused[name := f"foreign {len(refused)}.safetensors"] = words
+        save_file({"x": torch.zeros(2, dtype=getattr(torch, dtype))}, folder / name)
+    for dtype, words in FOREIGN_NUMPY.items():
+        refused[name := f"foreign {len(refused)}.npy"] = words
+        np.save(folder / name, np.zeros(2, dtype))
+    return refused
+
+
+def contents(path: Path):
+    """What a file holds, in a form that compares bit for bit."""
+    if path.suffix == ".npy":
+        array = np.load(path)
+        array = array.astype(array.dtype.newbyteorder("="))
+        return array.dtype, array.shape, array.tobytes()
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata()
+    tensors = load_file(path).items()
+    return metadata, {name: (x.dtype, x.shape, x.flatten().view(torch.uint8).tolist()) for name, x in tensors}
+
+
+def record(recorder: Recorder) -> Iterator[Record]:
+    for name in ("given", "returned"):
+        (recorder.folder / name).mkdir()
+    refused = write_given(recorder.folder / "given")
+    for found in recorder.run("files"):
+        found.notes |= {"folder": str(recorder.folder), "refusal": refused.get(found.notes["name"], "")}
+        yield found
+
+
+def check(record: Record) -> Iterator[str]:
+    folder, name, error = Path(record.notes["folder"]), record.notes["name"], record.notes.get("error", "")
+    if words := record.notes["refusal"]:
+        if words not in error:
+            yield f"the error should say {words!r} and is {error!r}"
+    elif error:
+        yield f"ferry threw {error}"
+    elif contents(folder / "returned" / name) != contents(folder / "given" / name):
+        yield "it came back changed"

@@ -1,0 +1,23 @@
+# The comparison with PyTorch. Its C++ half is part of ferry_tests, so that the op table is compiled once.
+ferry_glob(recorders ${CMAKE_CURRENT_LIST_DIR}/record*.cpp)
+list(FILTER recorders INCLUDE REGEX "(${FERRY_TEST_FILES}.)")
+target_sources(ferry_tests PRIVATE ${recorders})
+
+find_program(FERRY_PEER_PYTHON NAMES ${PROJECT_SOURCE_DIR}/.deps/peer/bin/python python3
+             DOC "A Python with torch, safetensors and numpy, for the comparison with PyTorch")
+
+# Runs a script of this folder on the CPU and on the GPU. Without Python, PyTorch or a GPU it is reported as skipped.
+function(ferry_add_comparison name script)
+  foreach(device cpu cuda)
+    string(REPLACE cuda gpu test ${device}.pytorch.${name})
+    if(FERRY_PEER_PYTHON)
+      add_test(NAME ${test} COMMAND ${FERRY_PEER_PYTHON} -B ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${script} ${ARGN}
+                                    --device ${device})
+    else()
+      add_test(NAME ${test} COMMAND sh -c "echo there is no Python; exit 4")
+    endif()
+    set_tests_properties(${test} PROPERTIES SKIP_RETURN_CODE 4 TIMEOUT 900)
+  endforeach()
+endfunction()
+
+ferry_add_comparison(library compare.py $<TARGET_FILE:ferry_tests>)
