@@ -58,25 +58,28 @@ struct UpdateEach final : Op {
 
   void run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const override {
     const std::size_t reads = body.program.inputs() - numbers.size(), writes = body.program.results().size();
-    const auto flat = [](const Tensor& tensor, int64_t count) {
-      return kernels::dense_buffer(buffer_of(tensor).data, tensor.dtype(), count < 0 ? Shape{} : Shape{count});
+    const auto flatten = [](kernels::Buffer& buffer, const Tensor& tensor, const Shape& shape) {
+      buffer.data = buffer_of(tensor).data;
+      buffer.dtype = tensor.dtype();
+      buffer.shape = shape;
+      buffer.strides.resize(shape.size(), 1);
     };
     // An argument is one value for a whole job only if it is in all of them: a parameter may be 0-d itself.
     SmallVector<bool, 8> single(reads, true);
     for (std::size_t i = 0; i < inputs.size(); ++i) single[i % reads] = single[i % reads] && inputs[i].dim() == 0;
 
-    std::vector<kernels::Mapping> mappings(outputs.size() / writes);
-    for (std::size_t job = 0; job < mappings.size(); ++job) {
-      kernels::Mapping& mapping = mappings[job];
-      const int64_t count = outputs[job * writes].numel();
-      mapping.program = &body.program;
-      mapping.compute = wide(outputs.front().dtype());
-      mapping.shape = {count};
+    std::vector<kernels::Mapping> mappings;
+    mappings.reserve(outputs.size() / writes);
+    for (std::size_t job = 0; job < outputs.size() / writes; ++job) {
+      const Shape line{outputs[job * writes].numel()}, point;
+      kernels::Mapping& mapping =
+          mappings.emplace_back(kernels::Mapping{&body.program, wide(outputs.front().dtype()), line});
       for (std::size_t i = 0; i < reads; ++i) {
-        mapping.inputs.push_back({.buffer = flat(inputs[job * reads + i], single[i] ? -1 : count)});
+        flatten(mapping.inputs.emplace_back().buffer, inputs[job * reads + i], single[i] ? point : line);
       }
       for (const Scalar& number : numbers) mapping.inputs.push_back(number_source(number));
-      for (const Tensor& target : outputs.subspan(job * writes, writes)) mapping.outputs.push_back(flat(target, count));
+      for (const Tensor& target : outputs.subspan(job * writes, writes))
+        flatten(mapping.outputs.emplace_back(), target, line);
     }
     kernels::dispatch(stream, [&](auto& on) { map_each(on, mappings); });
   }
@@ -221,10 +224,10 @@ const Formula& Formula::identity() {
 }
 
 void Formula::update_each(const std::vector<Job>& jobs, const std::vector<Scalar>& numbers) const {
-  std::vector<Tensor> inputs, targets;
+  SmallVector<Tensor, 32> inputs, targets;
   for (const Job& job : jobs) {
-    inputs.insert(inputs.end(), job.arguments.begin(), job.arguments.end());
-    targets.insert(targets.end(), job.targets.begin(), job.targets.end());
+    for (const Tensor& argument : job.arguments) inputs.push_back(argument);
+    for (const Tensor& target : job.targets) targets.push_back(target);
   }
   if (!jobs.empty()) apply_into(UpdateEach(*body_, numbers), inputs, targets);
 }

@@ -43,20 +43,20 @@ Shape memory_order(const Shape& shape, const BufferList& buffers) {
 
 Loop make_loop(const Shape& shape, const Shape& dims, const BufferList& buffers) {
   Loop loop;
-  loop.strides.resize(buffers.size());
+  for (std::size_t i = 0; i < buffers.size(); ++i) loop.strides.emplace_back();
+  const std::size_t rank = shape.size();
   for (const int64_t dim : dims) {
     bool continues = !loop.sizes.empty();
     for (std::size_t i = 0; continues && i < buffers.size(); ++i) {
-      continues = broadcast_stride(*buffers[i], shape.size(), dim) == loop.strides[i].back() * loop.sizes.back();
+      continues = broadcast_stride(*buffers[i], rank, dim) == loop.strides[i].back() * loop.sizes.back();
     }
     if (continues) {
       loop.sizes.back() *= shape[dim];
       continue;
     }
     loop.sizes.push_back(shape[dim]);
-    for (std::size_t i = 0; i < buffers.size(); ++i) {
-      loop.strides[i].push_back(broadcast_stride(*buffers[i], shape.size(), dim));
-    }
+    for (std::size_t i = 0; i < buffers.size(); ++i)
+      loop.strides[i].push_back(broadcast_stride(*buffers[i], rank, dim));
   }
   if (loop.sizes.empty()) {
     loop.sizes.push_back(1);

@@ -93,10 +93,10 @@ Shape leading(const Tensor& x, std::size_t but_last) { return {x.shape().begin()
 
 /// [..., k] times one matrix is a single product of all the rows.
 Tensor rows_times(const Product& product, const Tensor& x, const Tensor& matrix, const Tensor& bias) {
+  if (x.dim() == 2)
+    return bias.defined() ? apply(product, {x, matrix, bias.contiguous()}) : apply(product, {x, matrix});
   Shape shape = leading(x, 1);
-  const Tensor rows = reshape(x, {kernels::numel(shape), x.size(-1)});
-  const Tensor result =
-      bias.defined() ? apply(product, {rows, matrix, bias.contiguous()}) : apply(product, {rows, matrix});
+  const Tensor result = rows_times(product, reshape(x, {kernels::numel(shape), x.size(-1)}), matrix, bias);
   shape.push_back(result.size(1));
   return reshape(result, shape);
 }

@@ -40,6 +40,11 @@ Program& Program::flag(const std::string& name, bool& value, const std::string& 
   return *this;
 }
 
+Program& Program::required(const std::string& name, std::string& value, const std::string& help) {
+  app_->add_option(name, value, help)->required();
+  return *this;
+}
+
 Program& Program::device(ferry::Device& value) {
   app_->add_option("--device", device_names_, "Such as cpu or cuda:1; by default a GPU if there is one");
   choose_devices_ = [this, &value] {

@@ -27,6 +27,8 @@ class Program {
   Program& flag(const std::string& name, std::string& value, const std::string& help);
   Program& flag(const std::string& name, bool& value, const std::string& help);
 
+  Program& required(const std::string& name, std::string& value, const std::string& help);
+
   /// Adds --device: cuda:0 if there is a GPU, else cpu:0.
   Program& device(ferry::Device& value);
 

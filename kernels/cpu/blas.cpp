@@ -32,6 +32,8 @@ Blas::Blas()
   if (library.shared_with_host()) return;  // then its settings are the host's
   correct_kernel_choice(*this);
   openblas_set_num_threads(1);  // products are split over ferry's threads: two pools would fight for the cores
+  // Its idle workers would spin for a while. It starts them again if anyone raises the count.
+  if (const auto stop = reinterpret_cast<int (*)()>(library.find("blas_thread_shutdown_"))) stop();
 }
 
 const Blas& blas() {
