@@ -14,7 +14,7 @@ endif()
 
 ferry_glob(cuda cuda/*.cpp)
 list(FILTER cuda EXCLUDE REGEX "absent\\.cpp$")
-ferry_glob(device_code scalar.h cuda/device/*.cuh)
+ferry_glob(device_code scalar.h window.h cuda/device/*.cuh)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_files.cpp)
 add_custom_command(
   OUTPUT ${embedded}

@@ -1,5 +1,5 @@
 // Gather, scatter-add and the running sum. Selecting whole entries is a gather whose index is expanded.
-#include "kernels/index.h"
+#include "engine/ops/index.h"
 
 #include <ferry/create.h>
 #include <ferry/ops.h>
@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "engine/tape.h"
+#include "kernels/index.h"
 #include "kernels/map.h"
 
 namespace ferry {
@@ -14,10 +15,11 @@ namespace {
 
 /// Inputs: the items and their index. They are added into zeros of `shape`, in the wide dtype until the end.
 struct Scatter final : Op {
-  Scatter(const char* call, Shape shape, std::size_t dim) : call(call), shape(std::move(shape)), dim(dim) {}
+  Scatter(const char* call, Shape shape, std::size_t dim, bool ordered = false) : call(call), shape(std::move(shape)), dim(dim), ordered(ordered) {}
   const char* call;
   Shape shape;
   std::size_t dim;
+  bool ordered;  // whether sums come in a fixed order even outside deterministic mode
 
   std::string_view name() const override { return call; }
   OpClass op_class() const override { return OpClass::movement; }
@@ -32,16 +34,17 @@ struct Scatter final : Op {
     const kernels::Buffer table = widened ? kernels::dense_buffer(scratch.data(), dtype, shape) : buffer_of(out[0]);
     kernels::fill(stream, kernels::Source::of(0), table);
     const kernels::Indexing indexing{call, table, buffer_of(in[1]), buffer_of(in[0]), dim};
-    kernels::dispatch(stream, [&](auto& on) { scatter_add(on, indexing, modes().deterministic); });
+    kernels::dispatch(stream, [&](auto& on) { scatter_add(on, indexing, ordered || modes().deterministic); });
     if (widened) kernels::copy(stream, table, buffer_of(out[0]));
   }
 };
 
 /// Inputs: the table and the index.
 struct Gather final : Op {
-  Gather(const char* call, std::size_t dim) : call(call), dim(dim) {}
+  Gather(const char* call, std::size_t dim, bool ordered = false) : call(call), dim(dim), ordered(ordered) {}
   const char* call;
   std::size_t dim;
+  bool ordered;  // for its gradient
 
   std::string_view name() const override { return call; }
   OpClass op_class() const override { return OpClass::movement; }
@@ -54,12 +57,12 @@ struct Gather final : Op {
   }
 
   Tensors backward(const Backward& pass) const override {
-    return {apply(Scatter(call, pass.input_port().shape, dim), {pass.grad(), pass.input(1)})};
+    return {apply(Scatter(call, pass.input_port().shape, dim, ordered), {pass.grad(), pass.input(1)})};
   }
 };
 
 Tensors Scatter::backward(const Backward& pass) const {
-  return {apply(Gather(call, dim), {pass.grad(), pass.input(1)})};
+  return {apply(Gather(call, dim, ordered), {pass.grad(), pass.input(1)})};
 }
 
 struct CumSum final : Op {
@@ -127,6 +130,10 @@ Tensor gather(const Tensor& x, int64_t dim, const Tensor& index) {
 Tensor index_select(const Tensor& x, int64_t dim, const Tensor& index) {
   const std::size_t at = indexed_dim("index_select", x, dim, index);
   return apply(Gather("index_select", at), {x, spread("index_select", x, at, index)});
+}
+
+Tensor select_rows(const char* call, const Tensor& table, const Tensor& index) {
+  return apply(Gather(call, 0, true), {table, spread(call, table, 0, index)});
 }
 
 Tensor scatter_add(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& source) {

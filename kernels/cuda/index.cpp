@@ -1,5 +1,8 @@
 #include "kernels/index.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/launch.h"
 
@@ -29,11 +32,35 @@ void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexi
                items.data, index.data, table.data, parameters, device::Reporter{stream.gpu().report(), indexing.call});
 }
 
+/// Whether whole rows go into a dense table, as in the gradient of an embedding.
+bool moves_rows(const Indexing& indexing) {
+  const Buffer& items = indexing.items;
+  return indexing.dim == 0 && items.shape.size() == 2 && numel(items.shape) > 0 && is_floating(items.dtype) &&
+         (indexing.index.strides[1] == 0 || items.shape[1] == 1) && indexing.table.strides[1] == 1;
+}
+
+void add_rows(CudaStream& stream, const Indexing& indexing) {
+  constexpr int64_t kWantedBlocks = 1024;  // each of them reads the whole index
+  const Buffer &items = indexing.items, &table = indexing.table;
+  const int64_t tiles = ceil_div(items.shape[1], kThreads);
+  const auto owners = static_cast<int64_t>(
+      std::bit_floor<std::uint64_t>(std::max<int64_t>(std::min(kWantedBlocks / tiles, 2 * table.shape[0]), 1)));
+  cuda::Words layout;
+  for (const int64_t word : {items.shape[0], items.shape[1], items.strides[0], items.strides[1],
+                             indexing.index.strides[0], table.shape[0], table.strides[0], owners}) {
+    layout.add(word);
+  }
+  cuda::launch(stream, cuda::load_kernel(stream, "add_rows.cuh", cuda::instance("add_rows", items.dtype, kThreads)),
+               {tiles * owners}, {kThreads}, items.data, indexing.index.data, table.data, layout,
+               device::Reporter{stream.gpu().report(), indexing.call});
+}
+
 }  // namespace
 
 void gather(CudaStream& stream, const Indexing& indexing) { launch_indexed(stream, "gather", indexing, false); }
 
 void scatter_add(CudaStream& stream, const Indexing& indexing, bool ordered) {
+  if (ordered && moves_rows(indexing)) return add_rows(stream, indexing);
   launch_indexed(stream, ordered ? "scatter_add_in_order" : "scatter_add", indexing, ordered);
 }
 

@@ -6,12 +6,15 @@
 #include <ferry/create.h>
 #include <ferry/files.h>
 #include <ferry/gradcheck.h>
+#include <ferry/init.h>
 #include <ferry/layers.h>
 #include <ferry/losses.h>
 #include <ferry/module.h>
+#include <ferry/norms.h>
 #include <ferry/ops.h>
 #include <ferry/optim.h>
 #include <ferry/precision.h>
+#include <ferry/pooling.h>
 #include <ferry/random.h>
 #include <ferry/recurrent.h>
 #include <ferry/sorting.h>

@@ -7,7 +7,19 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
+
+namespace ferry {
+
+struct EmbeddingOptions {
+  std::optional<std::int64_t> padding_idx = {};  // a row that gets no gradient; a negative one counts from the end
+};
+
+/// The rows of `weight` [count, width] that `ids` name, as [ids..., width]. Its gradient repeats to the bit.
+Tensor embedding(const Tensor& ids, const Tensor& weight, const EmbeddingOptions& options = {});
+
+}  // namespace ferry
 
 namespace ferry::nn {
 
@@ -23,8 +35,74 @@ struct Linear : Module {
   FERRY_MEMBERS(weight, bias)
 };
 
+struct Embedding : Module {
+  /// The rows start standard normal, and the padding row at zero.
+  Embedding(std::int64_t count, std::int64_t width, const EmbeddingOptions& options = {});
+  Tensor forward(const Tensor& ids) const { return embedding(ids, weight, options); }
+
+  EmbeddingOptions options;
+  Tensor weight;
+  FERRY_MEMBERS(weight)
+};
+
+struct Dropout : Module {
+  Dropout() = default;
+  explicit Dropout(double p) : p(p) {}
+  Tensor forward(const Tensor& x) const;
+
+  double p = 0.5;
+  FERRY_MEMBERS()
+};
+
+struct Flatten : Module {
+  Flatten() = default;
+  explicit Flatten(std::int64_t start_dim, std::int64_t end_dim = -1) : start_dim(start_dim), end_dim(end_dim) {}
+  Tensor forward(const Tensor& x) const { return flatten(x, start_dim, end_dim); }
+
+  std::int64_t start_dim = 1, end_dim = -1;
+  FERRY_MEMBERS()
+};
+
+struct Identity : Module {
+  static Tensor forward(const Tensor& x) { return x; }
+  FERRY_MEMBERS()
+};
+
 struct ReLU : Module {
   static Tensor forward(const Tensor& x) { return relu(x); }
+  FERRY_MEMBERS()
+};
+
+struct LeakyReLU : Module {
+  LeakyReLU() = default;
+  explicit LeakyReLU(double negative_slope) : negative_slope(negative_slope) {}
+  Tensor forward(const Tensor& x) const { return leaky_relu(x, negative_slope); }
+
+  double negative_slope = 0.01;
+  FERRY_MEMBERS()
+};
+
+struct GELU : Module {
+  GELU() = default;
+  explicit GELU(Approximate approximate) : approximate(approximate) {}
+  Tensor forward(const Tensor& x) const { return gelu(x, approximate); }
+
+  Approximate approximate = Approximate::none;
+  FERRY_MEMBERS()
+};
+
+struct SiLU : Module {
+  static Tensor forward(const Tensor& x) { return silu(x); }
+  FERRY_MEMBERS()
+};
+
+struct Tanh : Module {
+  static Tensor forward(const Tensor& x) { return tanh(x); }
+  FERRY_MEMBERS()
+};
+
+struct Sigmoid : Module {
+  static Tensor forward(const Tensor& x) { return sigmoid(x); }
   FERRY_MEMBERS()
 };
 

@@ -1,0 +1,251 @@
+// Norms are sums and pointwise formulas, so they take any layout, and their statistics are ordinary reductions. Only
+// the derivative is written out: the tape's own would pass over the input nine times, and this one five.
+// Rows that fit a GPU's registers have a fused kernel each way.
+#include "engine/ops/normalize.h"
+
+#include <ferry/autograd.h>
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "engine/tape.h"
+#include "kernels/row_norm.h"
+
+namespace ferry {
+namespace {
+
+Operand or_number(const Tensor& tensor, double number) { return tensor.defined() ? Operand(tensor) : Operand(number); }
+
+Tensor reshaped(const Tensor& tensor, const Shape& shape) {
+  return !tensor.defined() || tensor.shape() == shape ? tensor : reshape(tensor, shape);
+}
+
+/// The mean of a 32nd of the terms. Whatever they hold, it lies within sqrt(32) standard deviations of the true mean,
+/// so moments about it lose at most five bits to cancellation. The batch dim, which may be sharded, is not cut.
+Tensor rough_mean(const Normalization& how, const Tensor& x) {
+  constexpr int64_t kShare = 32;
+  int64_t dim = 0, length = 1;
+  for (int64_t d = 1; d < x.dim(); ++d) {
+    if (how.over.kept[d] == 1 && x.size(d) > length) std::tie(dim, length) = std::pair(d, x.size(d));
+  }
+  const Tensor part = dim == 0 ? x.detach() : narrow(x.detach(), dim, 0, kernels::ceil_div(length, kShare));
+  const Folded over = Folded::down_to(part.shape(), how.over.kept);
+  return Formula::identity().bind({part}, how.call).as(wide(x.dtype())).sum(over, double(over.count)).run();
+}
+
+Statistics statistics_of(const Normalization& how, const Tensor& x) {
+  static const Formula moments("moments", Result::floating, [](Expr value, Expr centre) {
+    return Exprs{value - centre, square(value - centre)};
+  });
+  static const Formula finish("moments", Result::floating, [](Expr centre, Expr first, Expr second, Expr eps) {
+    const Expr spread = second - square(first), variance = where(spread < 0, 0, spread);
+    return Exprs{centre + first, rsqrt(variance + eps), variance};
+  });
+  const Tensor centre = how.centred ? rough_mean(how, x) : Tensor();
+  const Tensors about = moments.bind({x, or_number(centre, 0)}, how.call)
+                            .as(wide(x.dtype()))
+                            .sum(how.over, static_cast<double>(how.over.count))
+                            .run_all();
+  const Operand first = how.centred ? Operand(about[0]) : Operand(0);
+  const Tensors found = finish.bind({or_number(centre, 0), first, about[1], how.eps}, how.call).run_all();
+  return {found[0], found[1], found[2]};
+}
+
+/// The gradients of x, the weight and the bias, where `needs` asks for them. The last two may have any shape and dtype.
+using Wanted = std::array<bool, 3>;
+Tensors gradients(const Normalization& how, const Wanted& needs, const Tensor& g, const Tensor& x,
+                  const Tensor& flat_weight, const Statistics& statistics) {
+  static const Formula terms("norm_backward", Result::floating, [](Expr x, Expr g, Expr mean, Expr rstd, Expr w) {
+    return Exprs{g * w, g * w * ((x - mean) * rstd)};
+  });
+  static const Formula projected(
+      "norm_backward", Result::floating,
+      [](Expr x, Expr g, Expr mean, Expr rstd, Expr inner, Expr outer, Expr total, Expr along, Expr share) {
+        return (g * inner - (total + (x - mean) * rstd * along) * share) * (rstd * outer);
+      });
+  const Tensor weight = reshaped(flat_weight, how.affine_shape);
+  const auto sums = [&](const Operand& factor, const Folded& over) {
+    return terms.with(x, g, statistics.mean, statistics.rstd, factor).as(wide(x.dtype())).sum(over).run_all();
+  };
+  // Where each statistic has one weight, as in batch norm, it factors out and one pair of sums serves all gradients.
+  Folded per_weight = Folded::down_to(x.shape(), how.affine_shape);
+  per_weight.result = {kernels::numel(how.affine_shape)};
+  const bool shared = per_weight.kept == how.over.kept;
+  const Tensors affine = shared || needs[1] || needs[2] ? sums(1, per_weight) : Tensors(2);
+  if (!needs[0]) return {Tensor(), affine[1], affine[0]};
+
+  const Operand w = or_number(weight, 1), one = 1;
+  const Tensors own =
+      shared ? Tensors{reshape(affine[0], how.over.kept), reshape(affine[1], how.over.kept)} : sums(w, how.over);
+  Call input = projected.with(x, g, statistics.mean, statistics.rstd, shared ? one : w, shared ? w : one,
+                              how.centred ? Operand(own[0]) : Operand(0), own[1], 1 / double(how.over.count));
+  return {input.as(x.dtype()).run(), affine[1], affine[0]};
+}
+
+/// Inputs: x, then those of the weight and bias that it has. Outputs: the result, the mean and rstd.
+/// This one is only ever recorded, after its formulas have run.
+struct Normalize : Op {
+  Normalize(Normalization how, const Affine& affine)
+      : how(std::move(how)), has_weight(affine.weight.defined()), has_bias(affine.bias.defined()) {}
+  Normalization how;
+  bool has_weight, has_bias;
+
+  static Tensors inputs(const Tensor& x, const Affine& affine) {
+    Tensors all{x};
+    if (affine.weight.defined()) all.push_back(affine.weight);
+    if (affine.bias.defined()) all.push_back(affine.bias);
+    return all;
+  }
+
+  std::string_view name() const override { return how.call; }
+  OpClass op_class() const override { return OpClass::opaque; }
+  Specs infer(Inputs /*inputs*/) const override { return {}; }
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = has_weight ? 0b11U : 0b1U, .outputs = 0b110}; }
+  bool is_differentiable(std::size_t output) const override { return output == 0; }
+
+  virtual Tensors first_order(const Wanted& needs, const Tensor& g, const Tensor& x, const Tensor& weight,
+                              const Statistics& saved) const {
+    return gradients(how, needs, g, x, weight, saved);
+  }
+
+  Tensors backward(const Backward& pass) const final {
+    const Tensor x = pass.input(0), weight = has_weight ? pass.input(1) : Tensor();
+    const Wanted needs{pass.needs(0), has_weight && pass.needs(1), has_bias && pass.needs(pass.input_count() - 1)};
+    // The saved statistics have no history, so a gradient that will itself be differentiated finds them again.
+    const Tensors all = modes().grad ? gradients(how, needs, pass.grad(), x, weight, statistics_of(how, x))
+                                     : first_order(needs, pass.grad(), x, weight, {pass.output(1), pass.output(2)});
+    Tensors grads{all[0]};
+    for (const std::size_t role : {1, 2}) {
+      if (!(role == 1 ? has_weight : has_bias)) continue;
+      const Port& port = pass.input_port(grads.size());
+      grads.push_back(needs[role] ? reshaped(all[role], port.shape).to(port.dtype) : Tensor());
+    }
+    return grads;
+  }
+};
+
+kernels::RowNorm describe(const Normalization& how, const Tensor& x, const Tensor& weight, const Statistics& found) {
+  return {.x = {buffer_of(x).data, x.dtype(), x.numel() / how.over.count, how.over.count},
+          .result_dtype = how.dtype,
+          .weight = weight.defined() ? buffer_of(weight) : kernels::Buffer(),
+          .mean = buffer_of(found.mean).as<float>(),
+          .rstd = buffer_of(found.rstd).as<float>(),
+          .centred = how.centred};
+}
+
+template <class Launch>
+void on_gpu(kernels::Stream& stream, const Launch& launch) {
+  kernels::dispatch(stream, [&]<class On>(On& on) {
+    if constexpr (std::is_same_v<On, kernels::CudaStream>) launch(on);
+  });
+}
+
+/// Inputs: the gradient, x, the mean, rstd and the weight, if any. It is never recorded.
+struct RowGradients final : Op {
+  RowGradients(Normalization how, bool of_affine) : how(std::move(how)), of_affine(of_affine) {}
+  Normalization how;
+  bool of_affine;
+
+  static Tensor weight(Inputs in) { return in.size() > 4 ? in[4] : Tensor(); }
+
+  std::string_view name() const override { return "norm_backward"; }
+  OpClass op_class() const override { return OpClass::opaque; }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  Specs infer(Inputs in) const override {
+    Specs specs(of_affine ? 3 : 1, {Layout::row_major({how.over.count}), f32});
+    specs[0] = {Layout::row_major(in[1].shape()), in[1].dtype()};
+    return specs;
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const auto sums = [&](std::size_t i) { return of_affine ? buffer_of(out[i]).as<float>() : nullptr; };
+    on_gpu(stream, [&](auto& on) {
+      row_norm_backward(on, describe(how, in[1], weight(in), {in[2], in[3]}), buffer_of(in[0]).data,
+                        {buffer_of(out[0]).data, sums(1), sums(2)});
+    });
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    Tensors all = gradients(how, {true, of_affine, of_affine}, in[0], in[1], weight(in), {in[2], in[3]});
+    all.resize(of_affine ? 3 : 1);
+    return all;
+  }
+};
+
+struct NormalizeRows final : Normalize {
+  using Normalize::Normalize;
+
+  Affine affine(Inputs in) const { return {has_weight ? in[1] : Tensor(), has_bias ? in.back() : Tensor()}; }
+
+  OpClass op_class() const override { return OpClass::per_sample; }
+
+  Specs infer(Inputs in) const override {
+    const Spec statistic{Layout::row_major(how.over.kept), f32};
+    return {{Layout::row_major(in[0].shape()), how.dtype}, statistic, statistic};
+  }
+
+  bool kernel_accepts(Inputs in) const override {
+    const auto fits = [](const Tensor& input) { return input.dtype() != f64 && input.is_contiguous(); };
+    return !in[0].device().is_cpu() && in[0].numel() > 0 && how.over.count <= kernels::kLongestNormRow &&
+           std::all_of(in.begin(), in.end(), fits);
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const Affine given = affine(in);
+    const kernels::RowNorm norm = describe(how, in[0], given.weight, {out[1], out[2]});
+    const kernels::Buffer bias = has_bias ? buffer_of(given.bias) : kernels::Buffer();
+    on_gpu(stream, [&](auto& on) { row_norm(on, norm, bias, how.eps, buffer_of(out[0]).data); });
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    Statistics found;
+    const Tensor result = normalize(how, in[0], affine(in), &found);
+    return Tensors{result, found.mean, found.rstd};
+  }
+
+  Tensors first_order(const Wanted& needs, const Tensor& g, const Tensor& x, const Tensor& weight,
+                      const Statistics& saved) const override {
+    Tensors in{g.to(how.dtype).contiguous(), x, saved.mean, saved.rstd};
+    if (has_weight) in.push_back(weight);
+    Tensors all = apply_all(std::make_shared<const RowGradients>(how, needs[1] || needs[2]), in);
+    all.resize(3);
+    return all;
+  }
+};
+
+}  // namespace
+
+Tensor normalize_by(const Normalization& how, const Tensor& x, const Affine& affine, const Statistics& statistics) {
+  static const Formula formula("normalize", Result::floating, [](Expr x, Expr mean, Expr rstd, Expr weight, Expr bias) {
+    return (x - mean) * rstd * weight + bias;
+  });
+  const Tensor weight = reshaped(affine.weight, how.affine_shape), bias = reshaped(affine.bias, how.affine_shape);
+  return formula.bind({x, statistics.mean, statistics.rstd, or_number(weight, 1), or_number(bias, 0)}, how.call)
+      .as(how.dtype)
+      .run();
+}
+
+Tensor normalize(const Normalization& how, const Tensor& x, const Affine& affine, Statistics* found) {
+  const bool written_out = modes().grad && !modes().decompose;
+  Statistics statistics;
+  Tensor result;
+  {
+    const GradMode taped(modes().grad && !written_out);
+    statistics = statistics_of(how, x);
+    result = normalize_by(how, x, affine, statistics);
+  }
+  if (written_out) {
+    record(std::make_shared<const Normalize>(how, affine), Normalize::inputs(x, affine),
+           Tensors{result, statistics.mean, statistics.rstd});
+  }
+  if (found != nullptr) *found = {statistics.mean.detach(), statistics.rstd.detach(), statistics.variance.detach()};
+  return result;
+}
+
+Tensor normalize_rows(const Normalization& how, const Tensor& x, const Affine& affine) {
+  return apply_all(std::make_shared<const NormalizeRows>(how, affine), Normalize::inputs(x, affine))[0];
+}
+
+}  // namespace ferry

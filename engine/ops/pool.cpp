@@ -1,0 +1,115 @@
+// Averages and interpolation are one linear map, whose gradient is its transpose. A maximum saves only its winners.
+#include "engine/ops/pool.h"
+
+#include <ferry/ops.h>
+
+#include "engine/tape.h"
+#include "kernels/map.h"
+
+namespace ferry {
+namespace {
+
+/// What the ops share: they go from the inputs of the windows to their outputs or, `transposed`, back.
+struct WindowOp : Op {
+  WindowOp(const Windows& windows, bool channels_last, bool transposed)
+      : windows(windows), channels_last(channels_last), transposed(transposed) {}
+  Windows windows;
+  bool channels_last, transposed;
+
+  std::string_view name() const override { return windows.call; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+
+  Layout layout(const Shape& shape) const {
+    return channels_last ? Layout::channels_last(shape) : Layout::row_major(shape);
+  }
+
+  /// `image` as the kernels take it.
+  Tensor dense(const Tensor& image) const { return with_layout(image, layout(image.shape())); }
+
+  Specs infer(Inputs in) const override {
+    Shape shape = in[0].shape();
+    shape[shape.size() - 2] = transposed ? windows.rows.inputs : windows.rows.outputs;
+    shape[shape.size() - 1] = transposed ? windows.columns.inputs : windows.columns.outputs;
+    return {{layout(shape), in[0].dtype()}};
+  }
+
+  template <class Launch>
+  void launch(kernels::Stream& stream, const Tensor& from, const Tensor& to, const Launch& kernel) const {
+    if (to.numel() == 0) return;
+    const int64_t inner = channels_last ? to.size(1) : 1, outer = to.numel() / (to.size(-2) * to.size(-1) * inner);
+    const kernels::Pooling pooling{windows.kind, {outer, inner, windows.rows, windows.columns}, to.dtype(),
+                                   buffer_of(from).data, buffer_of(to).data};
+    kernels::dispatch(stream, [&](auto& on) { kernel(on, pooling); });
+  }
+};
+
+struct Resample final : WindowOp {
+  using WindowOp::WindowOp;
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const Axis &rows = windows.rows, &columns = windows.columns;
+    if (windows.kind == Window::adaptive && !transposed && rows.outputs == 1 && columns.outputs == 1) {
+      // A whole plane is too much for one thread, and a reduction shares it out.
+      const kernels::Mapping mean{&kernels::Program::identity(1), kernels::wide(in[0].dtype()), in[0].shape(),
+                                  {{.buffer = buffer_of(in[0])}}, {buffer_of(out[0])}};
+      const double count = static_cast<double>(rows.inputs) * columns.inputs;
+      return kernels::dispatch(stream, [&](auto& on) { map_reduce(on, mean, kernels::Fold::sum, count); });
+    }
+    launch(stream, in[0], out[0], [&](auto& on, const auto& pooling) { resample(on, pooling, transposed); });
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    return {apply(Resample(windows, channels_last, !transposed), {dense(pass.grad())})};
+  }
+};
+
+/// Inputs: a value for each window, and the windows' winners.
+struct Unpool final : WindowOp {
+  using WindowOp::WindowOp;
+
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = 0b10}; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    launch(stream, in[0], out[0],
+           [&](auto& on, const auto& pooling) { unpool_max(on, pooling, buffer_of(in[1]).as<std::int32_t>()); });
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    const Tensor winners = pass.input(1);
+    return {reshape(gather(flatten(pass.grad(), -2), -1, flatten(winners, -2)), winners.shape())};
+  }
+};
+
+/// Outputs: the maxima, and where in its plane each came from.
+struct MaxPool final : WindowOp {
+  using WindowOp::WindowOp;
+
+  Saves saves(const Needs& /*needs*/) const override { return {.outputs = 0b10}; }
+
+  Specs infer(Inputs in) const override {
+    const Spec maxima = WindowOp::infer(in)[0];
+    return {maxima, {maxima.layout, i32}};
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    launch(stream, in[0], out[0],
+           [&](auto& on, const auto& pooling) { pool_max(on, pooling, buffer_of(out[1]).as<std::int32_t>()); });
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    return {apply(Unpool(windows, channels_last, true), {dense(pass.grad()), pass.output(1)})};
+  }
+};
+
+template <class Primitive>
+Tensor over_windows(const Windows& windows, const Tensor& image) {
+  const Primitive op(windows, image.dim() == 4 && image.strides()[1] == 1 && !image.is_contiguous(), false);
+  return apply(op, {op.dense(image)});
+}
+
+}  // namespace
+
+Tensor window_sum(const Windows& windows, const Tensor& image) { return over_windows<Resample>(windows, image); }
+Tensor window_max(const Windows& windows, const Tensor& image) { return over_windows<MaxPool>(windows, image); }
+
+}  // namespace ferry

@@ -1,0 +1,121 @@
+// Pooling and interpolation. A thread writes V neighbours along `inner` of one pixel, and gathers their terms itself:
+// forward from the pixel's window, backward from the outputs whose windows may hold it. Windows overlap in the caches.
+#pragma once
+
+#include "common.cuh"
+#include "window.h"
+
+namespace ferry::device {
+
+/// The pixel that this thread writes: one of the outputs or, `Backward`, of the inputs. `I` holds any offset.
+template <int V, class I, bool Backward>
+struct Pixel {
+  I offset;  // in the buffer that is written
+  i32 y, x;
+  bool exists;
+
+  explicit Pixel(const Planes& p) : inner_(I(p.inner)), from_width_(Backward ? p.columns.outputs : p.columns.inputs) {
+    using Unsigned = Choose<sizeof(I) == 4, u32, u64>;  // these divide sooner
+    const Unsigned height = Backward ? p.rows.inputs : p.rows.outputs;
+    const Unsigned width = Backward ? p.columns.inputs : p.columns.outputs, packs = Unsigned(p.inner) / V;
+    const Unsigned pack = Unsigned(blockIdx.x) * blockDim.x + threadIdx.x;
+    const Unsigned pixel = pack / packs, line = pixel / width, plane = line / height;
+    offset = I(pack * V);
+    y = i32(line - plane * height);
+    x = i32(pixel - line * width);
+    exists = plane < p.outer;
+    from_ = I(plane * (Backward ? p.rows.outputs : p.rows.inputs) * from_width_ * inner_ + (pack - pixel * packs) * V);
+  }
+
+  /// Where this thread's elements of a pixel lie in the buffer that is read.
+  I source(i32 row, i32 column) const { return from_ + I(row * from_width_ + column) * inner_; }
+
+  template <Window Kind, class Real>
+  static Span span(const Axis& axis, i32 at) {
+    return Backward ? axis.readers<Kind, Real>(at) : axis.sources<Kind, Real>(at);
+  }
+
+ private:
+  I inner_, from_;
+  i32 from_width_;
+};
+
+template <class T, int V, class I, Window Kind, bool Backward>
+__global__ void __launch_bounds__(256)
+    resample(const T* __restrict__ from, T* __restrict__ to, const __grid_constant__ Planes p) {
+  using W = Wide<T>;
+  const Pixel<V, I, Backward> own(p);
+  if (!own.exists) return;
+  const auto weight = [](const Axis& axis, i32 written, i32 read) {
+    return axis.weight<Kind, W>(Backward ? read : written, Backward ? written : read);
+  };
+  const Span rows = own.template span<Kind, W>(p.rows, own.y), columns = own.template span<Kind, W>(p.columns, own.x);
+  W totals[V] = {};
+  for (i32 row = rows.first; row < rows.end; ++row) {
+    const W of_row = weight(p.rows, own.y, row);
+    if (of_row == 0) continue;
+    for (i32 column = columns.first; column < columns.end; ++column) {
+      const W of_column = weight(p.columns, own.x, column);
+      if (of_column == 0) continue;
+      W values[V];
+      load<V>(from + own.source(row, column), values);
+#pragma unroll
+      for (int v = 0; v < V; ++v) totals[v] += of_row * of_column * values[v];
+    }
+  }
+  store<V>(to + own.offset, totals);
+}
+
+template <class T, int V, class I, Window Kind>
+__global__ void __launch_bounds__(256) pool_max(const T* __restrict__ from, T* __restrict__ to,
+                                                const __grid_constant__ Planes p, i32* __restrict__ winners) {
+  using W = Wide<T>;
+  const Pixel<V, I, false> own(p);
+  if (!own.exists) return;
+  const Span rows = own.template span<Kind, W>(p.rows, own.y), columns = own.template span<Kind, W>(p.columns, own.x);
+  W best[V];
+  i32 winner[V];
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    best[v] = -infinity<W>();
+    winner[v] = rows.first * p.columns.inputs + columns.first;
+  }
+  for (i32 row = rows.first; row < rows.end; row += rows.step) {
+    for (i32 column = columns.first; column < columns.end; column += columns.step) {
+      W values[V];
+      load<V>(from + own.source(row, column), values);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        const bool wins = beats(values[v], best[v]);
+        best[v] = wins ? values[v] : best[v];
+        winner[v] = wins ? row * p.columns.inputs + column : winner[v];
+      }
+    }
+  }
+  store<V>(to + own.offset, best);
+  store<V>(winners + own.offset, winner);
+}
+
+template <class T, int V, class I, Window Kind>
+__global__ void __launch_bounds__(256) unpool_max(const T* __restrict__ from, T* __restrict__ to,
+                                                  const __grid_constant__ Planes p, const i32* __restrict__ winners) {
+  using W = Wide<T>;
+  const Pixel<V, I, true> own(p);
+  if (!own.exists) return;
+  const Span rows = own.template span<Kind, W>(p.rows, own.y), columns = own.template span<Kind, W>(p.columns, own.x);
+  const i32 place = own.y * p.columns.inputs + own.x;
+  W totals[V] = {};
+  for (i32 row = rows.first; row < rows.end; ++row) {
+    for (i32 column = columns.first; column < columns.end; ++column) {
+      W values[V];
+      i32 winner[V];
+      load<V>(from + own.source(row, column), values);
+      load<V>(winners + own.source(row, column), winner);
+#pragma unroll
+      for (int v = 0; v < V; ++v) totals[v] += winner[v] == place ? values[v] : W(0);
+    }
+  }
+  store<V>(to + own.offset, totals);
+}
+
+}  // namespace ferry::device

@@ -1,0 +1,131 @@
+// Layer norm and RMS norm. The threads that share threadIdx.y hold a row in registers, N packs of V each, so memory is
+// read and written once. Forward takes the mean, then the moments about it, whose first removes the mean's rounding.
+// Backward, a block strides over the rows while each thread sums the weight's and bias's gradients for its own columns;
+// it leaves one row of each for the host to fold.
+#pragma once
+
+#include "common.cuh"
+
+namespace ferry::device {
+
+/// Which columns are this thread's. A pack beyond the row's end reads the last one, so that no load waits on a branch.
+template <int V>
+struct Columns {
+  int count;
+
+  int first(int n) const { return int(threadIdx.x + n * blockDim.x) * V; }
+  bool has(int n) const { return first(n) < count; }
+
+  template <class T>
+  void read(const T* row, int n, f32* to) const {
+    load<V>(row + (has(n) ? first(n) : count - V), to);
+  }
+
+  template <class T>
+  void read_or(const T* row, int n, f32 missing, f32* to) const {
+#pragma unroll
+    for (int v = 0; v < V; ++v) to[v] = missing;
+    if (row != nullptr) read(row, n, to);
+  }
+
+  f32 mean(f32 own_sum) const { return fold_row<Fold::sum>(own_sum) / f32(count); }
+};
+
+template <class X, class Y, class Weight, class Bias, int V, int N, bool Centred>
+__global__ void __launch_bounds__(256)
+    row_norm(const X* __restrict__ x, const Weight* __restrict__ weight, const Bias* __restrict__ bias,
+             Y* __restrict__ y, f32* means, f32* rstds, i64 rows, int columns, f32 eps) {
+  const Columns<V> own{columns};
+  const i64 row = i64(blockIdx.x) * blockDim.y + threadIdx.y, start = minimum(row, rows - 1) * columns;
+  f32 values[N][V];
+#pragma unroll
+  for (int n = 0; n < N; ++n) own.read(x + start, n, values[n]);
+
+  f32 centre = 0, first = 0, second = 0;
+  if constexpr (Centred) {
+#pragma unroll
+    for (int i = 0; i < N * V; ++i) centre += own.has(i / V) ? values[i / V][i % V] : 0;
+    centre = own.mean(centre);
+  }
+#pragma unroll
+  for (int i = 0; i < N * V; ++i) {
+    f32& value = values[i / V][i % V];
+    value = own.has(i / V) ? value - centre : 0;
+    first += value;
+    second += value * value;
+  }
+  first = Centred ? own.mean(first) : 0;
+  const f32 rstd = scalar::rsqrt(maximum(own.mean(second) - first * first, 0.0F) + eps);
+  if (row >= rows) return;
+  if (threadIdx.x == 0) {
+    means[row] = centre + first;
+    rstds[row] = rstd;
+  }
+#pragma unroll
+  for (int n = 0; n < N; ++n) {
+    f32 scales[V], shifts[V];
+    own.read_or(weight, n, 1, scales);
+    own.read_or(bias, n, 0, shifts);
+#pragma unroll
+    for (int v = 0; v < V; ++v) values[n][v] = (values[n][v] - first) * rstd * scales[v] + shifts[v];
+    if (own.has(n)) store<V>(y + start + own.first(n), values[n]);
+  }
+}
+
+/// `partials` is [2, gridDim.x, columns]: the weight's, then the bias's.
+template <class X, class Y, class Weight, int V, int N, bool Centred, bool OfAffine>
+__global__ void __launch_bounds__(512)
+    row_norm_backward(const X* __restrict__ x, const Weight* __restrict__ weight, const Y* __restrict__ dy,
+                      const f32* means, const f32* rstds, X* __restrict__ dx, f32* partials, i64 rows, int columns) {
+  const Columns<V> own{columns};
+  f32 sums[2][N][V] = {};
+  for (i64 top = i64(blockIdx.x) * blockDim.y; top < rows; top += i64(gridDim.x) * blockDim.y) {
+    // Threads beyond the last row work on it too, since all must reach the barriers, but nothing of theirs counts.
+    const bool counts = top + threadIdx.y < rows;
+    const i64 row = counts ? top + threadIdx.y : rows - 1, start = row * columns;
+    f32 unit[N][V], g[N][V];
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      own.read(x + start, n, unit[n]);
+      own.read(dy + start, n, g[n]);
+    }
+    const f32 mean = means[row], rstd = rstds[row];
+    f32 total = 0, along = 0;
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      f32 scales[V];
+      own.read_or(weight, n, 1, scales);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        const f32 arriving = counts && own.has(n) ? g[n][v] : 0;
+        unit[n][v] = (unit[n][v] - mean) * rstd;
+        sums[0][n][v] += arriving * unit[n][v];
+        sums[1][n][v] += arriving;
+        g[n][v] = arriving * scales[v];
+        total += g[n][v];
+        along += g[n][v] * unit[n][v];
+      }
+    }
+    total = Centred ? own.mean(total) : 0;
+    along = own.mean(along);
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+#pragma unroll
+      for (int v = 0; v < V; ++v) g[n][v] = (g[n][v] - total - unit[n][v] * along) * rstd;
+      if (counts && own.has(n)) store<V>(dx + start + own.first(n), g[n]);
+    }
+  }
+  if constexpr (OfAffine) {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i) {
+      const int which = i / N, n = i % N;
+#pragma unroll
+      for (int v = 0; v < V; ++v) sums[which][n][v] = fold_column<Fold::sum, 512>(sums[which][n][v]);
+      if (threadIdx.y == 0 && own.has(n)) {
+        store<V>(partials + (which * i64(gridDim.x) + blockIdx.x) * columns + own.first(n), sums[which][n]);
+      }
+    }
+  }
+}
+
+}  // namespace ferry::device

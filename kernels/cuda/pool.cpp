@@ -1,0 +1,63 @@
+#include "kernels/pool.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/cuda/launch.h"
+
+namespace ferry::kernels {
+namespace {
+
+constexpr int64_t kThreads = 256;
+
+/// A thread for each pack of the buffer that is written. See pool.cuh.
+struct PoolLaunch {
+  PoolLaunch(const Pooling& pooling, bool backward, const std::int32_t* winners = nullptr)
+      : pooling(pooling), width(static_cast<int64_t>(16 / itemsize(pooling.dtype))) {
+    const Planes& p = pooling.planes;
+    if (p.inner % width != 0 || !cuda::aligned(pooling.from, 16) || !cuda::aligned(pooling.to, 16) ||
+        !cuda::aligned(winners, width * sizeof(*winners))) {
+      width = 1;
+    }
+    const int64_t inputs = p.outer * p.rows.inputs * p.columns.inputs * p.inner;
+    const int64_t outputs = p.outer * p.rows.outputs * p.columns.outputs * p.inner;
+    blocks = ceil_div((backward ? inputs : outputs) / width, kThreads);
+    index = std::max(inputs, outputs) < int64_t{1} << 31 ? "i32" : "i64";
+  }
+
+  template <class... More>
+  std::string entry(const char* name, More... more) const {
+    static constexpr std::array kWindows{"Window::sliding", "Window::adaptive", "Window::nearest", "Window::linear"};
+    return cuda::instance(name, pooling.dtype, width, index, kWindows.at(static_cast<std::size_t>(pooling.window)),
+                          more...);
+  }
+
+  template <class... More>
+  void run(CudaStream& stream, const std::string& kernel, More... more) const {
+    cuda::launch(stream, cuda::load_kernel(stream, "pool.cuh", kernel), {blocks}, {kThreads}, pooling.from, pooling.to,
+                 pooling.planes, more...);
+  }
+
+  const Pooling& pooling;
+  int64_t width, blocks;
+  const char* index;
+};
+
+}  // namespace
+
+void resample(CudaStream& stream, const Pooling& pooling, bool transposed) {
+  const PoolLaunch launch(pooling, transposed);
+  launch.run(stream, launch.entry("resample", transposed));
+}
+
+void pool_max(CudaStream& stream, const Pooling& pooling, std::int32_t* winners) {
+  const PoolLaunch launch(pooling, false, winners);
+  launch.run(stream, launch.entry("pool_max"), winners);
+}
+
+void unpool_max(CudaStream& stream, const Pooling& pooling, const std::int32_t* winners) {
+  const PoolLaunch launch(pooling, true, winners);
+  launch.run(stream, launch.entry("unpool_max"), winners);
+}
+
+}  // namespace ferry::kernels

@@ -1,0 +1,224 @@
+#include <ferry/autograd.h>
+#include <ferry/create.h>
+#include <ferry/norms.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "engine/ops/normalize.h"
+
+namespace ferry {
+namespace {
+
+void check_eps(const char* call, double eps) {
+  if (!(eps >= 0)) fail(call, "eps is ", eps, "; it is added to a variance, so use a small positive number");
+}
+
+/// That `member`, if it is defined, is floating, lies with `x` and has `shape`.
+void check_member(const char* call, const Tensor& x, const char* role, const Tensor& member, const Shape& shape) {
+  if (!member.defined()) return;
+  check_floating(call, member);
+  check_same_device(call, {x, member});
+  if (member.shape() != shape) {
+    fail(call, role, " has shape ", member.shape(), "; for an input of shape ", x.shape(), " it must be ", shape);
+  }
+}
+
+void check_affine(const char* call, const Tensor& x, const Affine& affine, const Shape& shape) {
+  check_member(call, x, "the weight", affine.weight, shape);
+  check_member(call, x, "the bias", affine.bias, shape);
+}
+
+int64_t channels_of(const char* call, const Tensor& x) {
+  check_floating(call, x);
+  if (x.dim() < 2) fail(call, "the input has shape ", x.shape(), "; it must be [batch, channels, ...]");
+  return x.size(1);
+}
+
+void check_groups(const char* call, int64_t groups, int64_t channels) {
+  if (groups < 1 || channels % groups != 0) {
+    fail(call, channels, " channels do not split into ", groups, " equal groups; use a divisor of ", channels);
+  }
+}
+
+/// `leading`, and then 1 for each dim of `x` after its channels.
+Shape over_positions(Shape leading, const Tensor& x) {
+  leading.resize(leading.size() + x.shape().size() - 2, 1);
+  return leading;
+}
+
+DType autocast_result(const Tensor& x) { return modes().autocast ? wide(x.dtype()) : x.dtype(); }
+
+Tensor row_norm(const char* call, const Tensor& x, const Shape& shape, const Affine& affine, double eps, bool centred) {
+  check_floating(call, x);
+  check_eps(call, eps);
+  Shape kept = x.shape();
+  if (shape.empty() || shape.size() > kept.size() || !std::equal(shape.begin(), shape.end(), kept.end() - shape.size())) {
+    fail(call, "the input has shape ", x.shape(), " and must end in the normalised shape ", shape,
+         ", which needs at least one dim");
+  }
+  check_affine(call, x, affine, shape);
+  std::fill(kept.end() - shape.size(), kept.end(), 1);
+  return normalize_rows({call, Folded::down_to(x.shape(), kept), shape, eps, autocast_result(x), centred}, x, affine);
+}
+
+struct Running {
+  const Tensor &mean, &variance;
+};
+
+Normalization per_channel(const char* call, const Tensor& x, const Running& running, const Affine& affine, double eps) {
+  const Shape channels{channels_of(call, x)}, column = over_positions(channels, x);
+  check_eps(call, eps);
+  check_affine(call, x, affine, channels);
+  check_member(call, x, "running_mean", running.mean, channels);
+  check_member(call, x, "running_var", running.variance, channels);
+  if (running.mean.defined() != running.variance.defined()) {
+    fail(call, "only one of running_mean and running_var is defined; give both or neither");
+  }
+  return {call, Folded::down_to(x.shape(), column).keeping_dims(), column, eps, x.dtype()};
+}
+
+Tensor by_running(const Normalization& how, const Tensor& x, const Running& running, const Affine& affine) {
+  // The mean is copied too, since the tape saves it and a later training step writes to the original.
+  static const Formula prepare("batch_norm", Result::floating, [](Expr mean, Expr variance, Expr eps) {
+    return Exprs{mean, rsqrt(variance + eps)};
+  });
+  if (!running.mean.defined()) {
+    fail(how.call, "it is not training and has no running statistics; give them, or pass {.training = true}");
+  }
+  const auto column = [&](const Tensor& statistic) { return reshape(statistic.detach(), how.affine_shape); };
+  const Tensors fixed =
+      prepare.with(column(running.mean), column(running.variance), how.eps).as(wide(x.dtype())).run_all();
+  return normalize_by(how, x, affine, {fixed[0], fixed[1]});
+}
+
+Tensor by_batch(const Normalization& how, const Tensor& x, const Running& running, const Affine& affine,
+                const Operand& momentum) {
+  static const Formula update(
+      "batch_norm", Result::floating,
+      [](Expr old_mean, Expr old_variance, Expr mean, Expr variance, Expr unbias, Expr rate) {
+        return Exprs{(1 - rate) * old_mean + rate * mean, (1 - rate) * old_variance + rate * variance * unbias};
+      });
+  const auto count = static_cast<double>(how.over.count);
+  if (count == 1) {
+    fail(how.call, "the input of shape ", x.shape(), " has one value a channel, which has no variance; ",
+         "train on a larger batch, or call eval()");
+  }
+  Statistics batch;
+  Tensor result = normalize(how, x, affine, &batch);
+  if (running.mean.defined() && count > 0) {
+    const Shape& flat = running.mean.shape();
+    update
+        .with(running.mean, running.variance, reshape(batch.mean, flat), reshape(batch.variance, flat),
+              count / (count - 1), momentum)
+        .into({running.mean, running.variance});
+  }
+  return result;
+}
+
+void check_momentum(const char* call, double momentum) {
+  if (!(momentum >= 0 && momentum <= 1)) {
+    fail(call, "the momentum is ", momentum, "; it is the share of the new batch, so use a value from 0 to 1");
+  }
+}
+
+Tensor parameter(const char* call, const Shape& shape, double value) {
+  checked_numel(call, shape);
+  return full(shape, value, {.requires_grad = true});
+}
+
+const char* batch_norm_name(int spatial_dims) { return spatial_dims == 1 ? "BatchNorm1d" : "BatchNorm2d"; }
+
+}  // namespace
+
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var, const Tensor& weight,
+                  const Tensor& bias, const BatchNormOptions& options) {
+  const Running running{running_mean, running_var};
+  const Affine affine{weight, bias};
+  const Normalization how = per_channel("batch_norm", x, running, affine, options.eps);
+  check_momentum(how.call, options.momentum);
+  return options.training ? by_batch(how, x, running, affine, options.momentum) : by_running(how, x, running, affine);
+}
+
+Tensor layer_norm(const Tensor& x, const Shape& shape, const Tensor& weight, const Tensor& bias, double eps) {
+  return row_norm("layer_norm", x, shape, {weight, bias}, eps, true);
+}
+
+Tensor rms_norm(const Tensor& x, const Shape& shape, const Tensor& weight, std::optional<double> eps) {
+  check_defined("rms_norm", x);
+  const double least = x.dtype() == f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+  return row_norm("rms_norm", x, shape, {weight, {}}, eps.value_or(least), false);
+}
+
+Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const Tensor& bias, double eps) {
+  const char* call = "group_norm";
+  const int64_t channels = channels_of(call, x);
+  check_groups(call, groups, channels);
+  check_eps(call, eps);
+  check_affine(call, x, {weight, bias}, {channels});
+  const Shape split{groups, channels / groups};
+  const Tensor grouped = unflatten(x, 1, split);
+  const Folded over = Folded::down_to(grouped.shape(), over_positions({x.size(0), groups, 1}, x));
+  return flatten(normalize({call, over, over_positions(split, x), eps, autocast_result(x)}, grouped, {weight, bias}), 1, 2);
+}
+
+namespace nn {
+
+BatchNorm::BatchNorm(int spatial_dims, int64_t channels, const BatchNormOptions& options)
+    : options(options), spatial_dims_(spatial_dims) {
+  const char* call = batch_norm_name(spatial_dims);
+  checked_numel(call, {channels});
+  if (options.affine) {
+    weight = parameter(call, {channels}, 1);
+    bias = parameter(call, {channels}, 0);
+  }
+  if (options.track_running_stats) {
+    running_mean = zeros({channels});
+    running_var = ones({channels});
+    num_batches_tracked = zeros({}, {.dtype = i64});
+  }
+}
+
+Tensor BatchNorm::forward(const Tensor& x) const {
+  static const Formula next_share("batch_norm", Result::floating, [](Expr seen) { return 1 / (seen + 1); });
+  const char* call = batch_norm_name(spatial_dims_);
+  check_defined(call, x);
+  if (spatial_dims_ == 1 ? x.dim() != 2 && x.dim() != 3 : x.dim() != 4) {
+    fail(call, "the input has shape ", x.shape(), "; it must be ",
+         spatial_dims_ == 1 ? "[batch, channels] or [batch, channels, length]" : "[batch, channels, height, width]");
+  }
+  const Running running{running_mean, running_var};
+  const Affine affine{weight, bias};
+  const Normalization how = per_channel(call, x, running, affine, options.eps);
+  if (!running_mean.defined()) return by_batch(how, x, running, affine, 0);
+  if (!training()) return by_running(how, x, running, affine);
+
+  check_momentum(call, options.momentum.value_or(0));
+  Tensor result = options.momentum ? by_batch(how, x, running, affine, *options.momentum)
+                                   : by_batch(how, x, running, affine,
+                                              next_share.with(num_batches_tracked).computed_in(f64).as(wide(x.dtype())).run());
+  num_batches_tracked += 1;
+  return result;
+}
+
+LayerNorm::LayerNorm(Shape shape, const LayerNormOptions& options)
+    : normalized_shape(std::move(shape)), eps(options.eps) {
+  if (!options.elementwise_affine) return;
+  weight = parameter("LayerNorm", normalized_shape, 1);
+  if (options.bias) bias = parameter("LayerNorm", normalized_shape, 0);
+}
+
+RMSNorm::RMSNorm(Shape shape, const RMSNormOptions& options) : normalized_shape(std::move(shape)), eps(options.eps) {
+  if (options.elementwise_affine) weight = parameter("RMSNorm", normalized_shape, 1);
+}
+
+GroupNorm::GroupNorm(int64_t groups, int64_t channels, const GroupNormOptions& options)
+    : num_groups(groups), eps(options.eps) {
+  check_groups("GroupNorm", groups, channels);
+  if (!options.affine) return;
+  weight = parameter("GroupNorm", {channels}, 1);
+  bias = parameter("GroupNorm", {channels}, 0);
+}
+
+}  // namespace nn
+}  // namespace ferry
