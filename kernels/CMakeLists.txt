@@ -25,3 +25,29 @@ add_custom_target(ferry_embedded_files DEPENDS ${embedded})
 add_dependencies(ferry ferry_embedded_files)
 target_sources(ferry PRIVATE ${cuda} ${embedded})
 target_compile_definitions(ferry PRIVATE FERRY_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+
+# Convolution needs cuDNN's headers, and flash attention its frontend's too. Without them the general paths run.
+function(ferry_cudnn_sources options)
+  list(TRANSFORM ARGN PREPEND cuda/cudnn/)
+  target_sources(ferry PRIVATE ${ARGN})
+  set_property(SOURCE ${ARGN} TARGET_DIRECTORY ferry PROPERTY COMPILE_OPTIONS ${options})
+endfunction()
+
+set(has_cudnn $<BOOL:${FERRY_CUDNN_INCLUDE_DIR}>)
+set(has_frontend $<AND:${has_cudnn},$<BOOL:${FERRY_CUDNN_FRONTEND_INCLUDE_DIR}>>)
+ferry_cudnn_sources("-DFERRY_CUDNN=${has_cudnn};-DFERRY_CUDNN_FRONTEND=${has_frontend}" absent.cpp)
+if(NOT FERRY_CUDNN_INCLUDE_DIR)
+  return()
+endif()
+set(cudnn -isystem${FERRY_CUDNN_INCLUDE_DIR})
+ferry_cudnn_sources(${cudnn} library.cpp plan.cpp convolution.cpp)
+if(NOT FERRY_CUDNN_FRONTEND_INCLUDE_DIR)
+  return()
+endif()
+ferry_cudnn_sources(${cudnn} attention.cpp)
+
+# One of the frontend's headers finds another as ../include/, whatever their folder is called.
+set(alias ${CMAKE_CURRENT_BINARY_DIR}/cudnn-frontend/include)
+file(CONFIGURE OUTPUT ${alias}/cudnn_frontend_Logging.h CONTENT "#include <cudnn_frontend_Logging.h>\n")
+# It only builds graphs, so it is not worth the minutes that optimising it takes.
+ferry_cudnn_sources("${cudnn};-isystem${FERRY_CUDNN_FRONTEND_INCLUDE_DIR};-isystem${alias};-O0;-g0" flash_graph.cpp)

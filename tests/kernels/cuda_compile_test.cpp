@@ -75,6 +75,8 @@ TEST_CASE("hand-written kernels compile", "[nvrtc]") {
                                                         {"cumsum.cuh", "cumsum_by_block<f16, 1>"},
                                                         {"sort.cuh", "sort_tiles<bf16, 1024>"},
                                                         {"sort.cuh", "merge_runs<i64>"},
+                                                        {"patches.cuh", "unfold<f32>"},
+                                                        {"patches.cuh", "fold_patches<f64>"},
                                                         {"stall.cuh", "stall"}}) {
     CHECK(compiles(cuda::written_kernel(file, entry), 90));
   }

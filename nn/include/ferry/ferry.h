@@ -1,8 +1,10 @@
 // All of ferry.
 #pragma once
 
+#include <ferry/attention.h>
 #include <ferry/autograd.h>
 #include <ferry/comm.h>
+#include <ferry/conv.h>
 #include <ferry/create.h>
 #include <ferry/files.h>
 #include <ferry/gradcheck.h>

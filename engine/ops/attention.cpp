@@ -1,0 +1,208 @@
+// Attention in simple ops, and as the fused primitive that never stores the scores.
+#include "engine/ops/attention.h"
+
+#include <ferry/random.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "engine/formula.h"
+#include "engine/tape.h"
+#include "kernels/attention.h"
+
+namespace ferry {
+namespace {
+
+using Problem = kernels::Attention;
+
+constexpr const char* kCall = "scaled_dot_product_attention";
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr int64_t kAlignment = 8;  // elements of a half type in 16 bytes
+
+Tensor widened(const Tensor& x) { return x.to(wide(x.dtype())); }
+Tensor flipped(const Tensor& matrices) { return transpose(matrices, -1, -2); }
+
+/// scale * x + bias of the given shape, and -inf above the diagonal if it is causal.
+Tensor masked(const Operand& x, const Tensor& bias, const Shape& shape, const AttentionRule& rule) {
+  static const Formula plain(kCall, Result::floating, [](Expr x, Expr scale, Expr bias) { return x * scale + bias; });
+  static const Formula causal(kCall, Result::floating, [](Expr x, Expr scale, Expr bias, Expr row, Expr column) {
+    return where(column > row, -kInfinity, x * scale + bias);
+  });
+  const Operand added = bias.defined() ? Operand(bias) : Operand(0);
+  if (!rule.causal) return plain(x, rule.scale, added);
+  return causal(x, rule.scale, added, Argument::position(shape, shape.size() - 2),
+                Argument::position(shape, shape.size() - 1));
+}
+
+/// Half types are widened: rounding a score by one step would move its weight by many.
+Tensor scores_of(const Tensor& q, const Tensor& k, const Tensor& bias, const AttentionRule& rule) {
+  const Tensor products = matmul(widened(q), flipped(widened(k)));
+  return masked(products, bias, products.shape(), rule).to(products.dtype());
+}
+
+Tensor mixed(const Tensor& scores, const Tensor& v, const AttentionRule& rule) {
+  const Tensor weights = softmax(scores, -1);
+  return matmul(rule.dropout > 0 ? dropout(weights, rule.dropout) : weights, widened(v)).to(v.dtype());
+}
+
+/// [batch, heads, rows, columns] stored as [batch, rows, heads, columns], so that joining the heads is a view.
+Layout heads_inside(const Shape& shape) { return Layout::in_order(shape, {3, 1, 2, 0}); }
+
+/// The base of the two flash kernels. Their inputs and then their outputs fill the kernel's slots in order, but for the
+/// bias, which is an optional last input.
+struct Flash : Op {
+  Flash(const AttentionRule& rule, std::size_t required) : rule(rule), required(required) {}
+  AttentionRule rule;
+  std::size_t required;
+
+  OpClass op_class() const override { return OpClass::per_sample; }
+
+  bool kernel_accepts(Inputs in) const override {
+    if constexpr (kernels::kCudaBuilt) {
+      auto& stream = static_cast<kernels::CudaStream&>(impl(in[0]).storage->backend().compute());
+      return flash_attention_accepts(stream, problem_of(in));
+    }
+    return false;
+  }
+
+  void run([[maybe_unused]] kernels::Stream& stream, Inputs in, Outputs out) const override {
+    Problem::Addresses addresses{};
+    for (std::size_t i = 0; i < in.size(); ++i) addresses[slot_of(i)] = buffer_of(in[i]).data;
+    for (std::size_t i = 0; i < out.size(); ++i) addresses[required + i] = buffer_of(out[i]).data;
+    if constexpr (kernels::kCudaBuilt) {
+      flash_attention(static_cast<kernels::CudaStream&>(stream), problem_of(in), addresses);
+    }
+  }
+
+  Tensor bias_of(Inputs in) const { return in.size() > required ? in.back() : Tensor(); }
+
+ private:
+  std::size_t slot_of(std::size_t input) const { return input < required ? input : std::size_t{Problem::bias}; }
+
+  Problem problem_of(Inputs in) const {
+    Problem problem{in[0].dtype(), rule.scale, rule.causal, modes().deterministic};
+    const auto describe = [&](std::size_t slot, const Layout& layout) {
+      // Nothing steps along a dim of size 1, but cuDNN checks its stride all the same.
+      int64_t span = 1;
+      for (std::size_t d = 4; d-- > 0;) {
+        problem.operands[slot].shape[d] = layout.shape[d];
+        problem.operands[slot].strides[d] = layout.shape[d] == 1 ? span : layout.strides[d];
+        if (layout.shape[d] > 1) span = std::max(span, layout.shape[d] * layout.strides[d]);
+      }
+    };
+    for (std::size_t i = 0; i < in.size(); ++i) describe(slot_of(i), impl(in[i]).layout);
+    const Specs outputs = infer(in);
+    for (std::size_t i = 0; i < outputs.size(); ++i) describe(required + i, outputs[i].layout);
+    return problem;
+  }
+};
+
+/// `x` itself if the kernels can read it as it lies, as they can the slices of a packed projection.
+Tensor with_aligned_rows(const Tensor& x) {
+  const Layout& layout = impl(x).layout;
+  bool fits = layout.strides[3] == 1 && layout.offset % kAlignment == 0;
+  for (std::size_t d = 0; d < 3; ++d) {
+    fits = fits && (layout.shape[d] == 1 || (layout.strides[d] > 0 && layout.strides[d] % kAlignment == 0));
+  }
+  return fits ? x : Formula::identity().bind({x}, "contiguous").laid_out(heads_inside(x.shape())).run();
+}
+
+/// Inputs: q, k, v, out, log_sum, d_out. Outputs: the gradients of the first three.
+struct FlashGradient final : Flash {
+  explicit FlashGradient(const AttentionRule& rule) : Flash(rule, 6) {}
+
+  std::string_view name() const override { return "scaled_dot_product_attention_backward"; }
+
+  Specs infer(Inputs in) const override {
+    Specs gradients;
+    for (const Tensor& input : in.first(3)) gradients.push_back({heads_inside(input.shape()), input.dtype()});
+    return gradients;
+  }
+
+  /// Gradients that are themselves recorded come from the decomposition, so this op never reaches the tape.
+  bool kernel_accepts(Inputs in) const override { return !modes().grad && Flash::kernel_accepts(in); }
+  Tensors backward(const Backward& /*pass*/) const override { fail(name(), "only its decomposition has a gradient"); }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    const Tensor q = widened(in[0]), k = widened(in[1]), v = widened(in[2]), g = widened(in[Problem::d_out]);
+    const Tensor weights = softmax(scores_of(q, k, bias_of(in), rule), -1);
+    const Tensor pull = weights * matmul(g, flipped(v));
+    const Tensor d_products = (pull - weights * sum(pull, -1, true)) * rule.scale;
+    const DType dtype = in[0].dtype();
+    return Tensors{matmul(d_products, k).to(dtype), matmul(flipped(d_products), q).to(dtype),
+                   matmul(flipped(weights), g).to(dtype)};
+  }
+};
+
+/// Inputs: q, k, v. Outputs: the result, and each row's log of the sum of exp(score). The bias gets no gradient.
+struct FlashAttention final : Flash {
+  explicit FlashAttention(const AttentionRule& rule) : Flash(rule, 3) {}
+
+  std::string_view name() const override { return kCall; }
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = 0b1111, .outputs = 0b11}; }
+  bool is_differentiable(std::size_t output) const override { return output == 0; }
+
+  Specs infer(Inputs in) const override {
+    const Shape& q = in[0].shape();
+    return {{heads_inside({q[0], q[1], q[2], in[2].size(3)}), in[0].dtype()},
+            {Layout::row_major({q[0], q[1], q[2], 1}), f32}};
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    const Tensor scores = scores_of(in[0], in[1], bias_of(in), rule);
+    return Tensors{mixed(scores, in[2], rule), logsumexp(scores.detach(), -1, true)};
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    const Tensor out = pass.output(), g = with_aligned_rows(with_layout(pass.grad(), impl(out).layout));
+    Tensors inputs{pass.input(0), pass.input(1), pass.input(2), out, pass.output(1), g};
+    if (pass.input_count() > required) inputs.push_back(pass.input(required));
+    return apply_all(std::make_shared<const FlashGradient>(rule), inputs);
+  }
+};
+
+/// Making a kernel for a new shape takes far longer than composing one row, as decoding does with each new length.
+bool suits_flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias, const AttentionRule& rule) {
+  if (!q.device().is_cuda() || q.dtype() == wide(q.dtype()) || q.dim() > 4 || rule.dropout > 0) return false;
+  if (bias.defined() && ((bias.requires_grad() && modes().grad) || k.size(-2) % kAlignment != 0)) return false;
+  return q.numel() > 0 && v.numel() > 0 && q.size(-2) > 1 && k.size(-2) > 1 && q.size(-1) % kAlignment == 0 &&
+         v.size(-1) % kAlignment == 0;
+}
+
+Tensor with_four_dims(Tensor x) {
+  while (x.dim() < 4) x = unsqueeze(x, 0);
+  return x;
+}
+
+Tensor flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias, const AttentionRule& rule) {
+  Tensors inputs;
+  for (const Tensor& x : {q, k, v}) inputs.push_back(with_aligned_rows(with_four_dims(x)));
+  if (!bias.defined()) return apply_all(std::make_shared<const FlashAttention>(rule), inputs)[0];
+
+  // The kernels need a finite bias in a half type. Softmax ignores a row's level, so each is shifted to peak at zero;
+  // a row without a peak is left open, and its result zeroed.
+  static const Formula levelled(kCall, Result::floating, [](Expr bias, Expr peak, Expr floor) {
+    return where(peak == -kInfinity, 0, maximum(bias - peak, floor));
+  });
+  const Tensor given = with_four_dims(bias);
+  const Shape shape{given.size(0), given.size(1), q.size(-2), k.size(-2)};
+  const Tensor full = masked(0, expand(given, shape), shape, rule), peak = max(full, -1, true);
+  const double floor = q.dtype() == f16 ? -65504 : -1e30;
+  inputs.push_back(levelled.with(full, peak, floor).as(q.dtype()).laid_out(Layout::row_major(shape)).run());
+  const Tensor out = apply_all(std::make_shared<const FlashAttention>(AttentionRule{rule.scale, false, 0}), inputs)[0];
+  static const Formula zeroed(kCall, Result::floating,
+                              [](Expr out, Expr peak) { return where(peak == -kInfinity, 0, out); });
+  return zeroed.with(out, peak).as(q.dtype()).laid_out(heads_inside(out.shape())).run();
+}
+
+}  // namespace
+
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias, const AttentionRule& rule) {
+  const Scoped exact(modes().autocast, std::nullopt);
+  if (!suits_flash(q, k, v, bias, rule)) return mixed(scores_of(q, k, bias, rule), v, rule);
+  Shape shape = q.shape();
+  shape.back() = v.size(-1);
+  return reshape(flash(q, k, v, bias, rule), shape);
+}
+
+}  // namespace ferry

@@ -1,0 +1,98 @@
+// One primitive gives any of x, w and y from the other two (see kernels/convolution.h). The gradient of an input is
+// the same primitive asked for that input, with the incoming gradient in the result's place, and so on to any order.
+#include "engine/ops/convolution.h"
+
+#include "engine/tape.h"
+#include "kernels/map.h"
+
+namespace ferry {
+namespace {
+
+using Role = kernels::Convolution::Role;
+using enum Role;
+
+bool is_channels_last(const Tensor& tensor) { return tensor.strides()[1] == 1 && !tensor.is_contiguous(); }
+
+Sides sides_of(const Tensor& tensor) { return {tensor.shape()[2], tensor.shape()[3]}; }
+
+/// What all the maps of one convolution share.
+struct Form {
+  const char* call;
+  Taps taps;
+  std::array<Sides, 3> sides;         // by role
+  std::array<bool, 3> channels_last;  // by role
+};
+
+struct Convolve final : Op {
+  Convolve(const Form& form, Role result) : form(form), result(result) {}
+  Form form;
+  Role result;
+
+  /// The inputs are the other two roles, in order.
+  Role role_of(std::size_t input) const { return static_cast<Role>(input + (input >= result ? 1 : 0)); }
+
+  std::string_view name() const override { return form.call; }
+  OpClass op_class() const override { return OpClass::matmul; }
+  Precision precision() const override { return Precision::reduced; }
+
+  Specs infer(Inputs in) const override {
+    if (in[0].dtype() != in[1].dtype()) {
+      fail(form.call, "the input and the weight are ", in[0].dtype(), " and ", in[1].dtype(), "; convert one with .to(",
+           promote_types(in[0].dtype(), in[1].dtype()), ')');
+    }
+    const Shape &a = in[0].shape(), &b = in[1].shape();
+    Shape shape = result == y   ? Shape{a[0], b[0]}
+                  : result == w ? Shape{b[1], a[1] / form.taps.groups}
+                                : Shape{b[0], a[1] * form.taps.groups};
+    for (const int64_t size : form.sides[result]) shape.push_back(size);
+    checked_numel(form.call, shape);
+    return {{form.channels_last[result] ? Layout::channels_last(shape) : Layout::row_major(shape), in[0].dtype()}};
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    if (out[0].numel() == 0) return;
+    if (in[0].numel() == 0 || in[1].numel() == 0) return fill(stream, kernels::Source::of(0), buffer_of(out[0]));
+    kernels::Convolution job{{}, result, form.taps, form.channels_last[y], modes().deterministic};
+    job.tensors[result] = buffer_of(out[0]);
+    for (const std::size_t input : {0, 1}) job.tensors[role_of(input)] = buffer_of(in[input]);
+    if (modes().decompose) return convolve_by_products(stream, job);
+    kernels::dispatch(stream, [&](auto& on) { convolve(on, job); });
+  }
+
+  Saves saves(const Needs& needs) const override {
+    return {.inputs = (needs[0] ? 0b10U : 0U) | (needs[1] ? 0b01U : 0U)};
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    Tensors grads(2);
+    for (const std::size_t input : {0, 1}) {
+      if (!pass.needs(input)) continue;
+      const Convolve map(form, role_of(input));
+      const Tensor other = pass.input(1 - input);
+      grads[input] = map.role_of(0) == result ? apply(map, {pass.grad(), other}) : apply(map, {other, pass.grad()});
+    }
+    return grads;
+  }
+};
+
+/// As in PyTorch, images are channels-last if either argument is.
+Form form_of(const char* call, const Tensor& image, const Tensor& weight, const Taps& taps,
+             const std::array<Sides, 3>& sides) {
+  const bool either = is_channels_last(image) || is_channels_last(weight);
+  return {call, taps, sides, {either, is_channels_last(weight), either}};
+}
+
+}  // namespace
+
+Tensor convolution(const char* call, const Tensor& x, const Tensor& weight, const Taps& taps, const Sides& output) {
+  const Form form = form_of(call, x, weight, taps, {sides_of(x), sides_of(weight), output});
+  return apply(Convolve(form, Role::y), {x, weight});
+}
+
+Tensor transposed_convolution(const char* call, const Tensor& y, const Tensor& weight, const Taps& taps,
+                              const Sides& output) {
+  const Form form = form_of(call, y, weight, taps, {output, sides_of(weight), sides_of(y)});
+  return apply(Convolve(form, Role::x), {weight, y});
+}
+
+}  // namespace ferry

@@ -1,0 +1,122 @@
+// Convolution as matrix products. With channels last and x unfolded into patches P, a group's three maps are
+//   y = P w^T,   w = y^T P,   and P = y w, folded back into x.
+// Patches are made for a band of lines at a time, which bounds their memory. Half types go through f32.
+#include "kernels/convolution.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/dispatch.h"
+#include "kernels/immortal.h"
+#include "kernels/map.h"
+#include "kernels/matmul.h"
+
+namespace ferry::kernels {
+namespace {
+
+using enum Convolution::Role;
+
+constexpr int64_t kCpuBandElements = 2 << 20, kGpuBandElements = 16 << 20;
+
+Strides dense_strides(const Shape& shape, bool channels_last) {
+  if (!channels_last) return row_major(shape);
+  return {shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]};
+}
+
+bool serves_as(const Buffer& given, const Buffer& wanted) {
+  for (std::size_t d = 0; d < given.shape.size(); ++d) {
+    if (given.shape[d] != 1 && given.strides[d] != wanted.strides[d]) return false;
+  }
+  return given.dtype == wanted.dtype && reinterpret_cast<std::uintptr_t>(given.data) % StagedTensors::kAlignment == 0;
+}
+
+Buffer transposed(Buffer matrices) {
+  std::swap(matrices.shape[1], matrices.shape[2]);
+  std::swap(matrices.strides[1], matrices.strides[2]);
+  return matrices;
+}
+
+void add_into(Stream& stream, const Buffer& term, const Buffer& total) {
+  static const Program& sum = immortal<Program>(Program(2, {{Function::add, {0, 1}}}, {2}));
+  const Mapping mapping{&sum, total.dtype, total.shape, {{.buffer = total}, {.buffer = term}}, {total}};
+  dispatch(stream, [&](auto& on) { map(on, mapping); });
+}
+
+/// The patches of y's lines from `first` up to `end`.
+Patches band(const StagedTensors& tensors, const Taps& taps, int64_t first, int64_t end) {
+  const auto sides = [&](std::size_t role) { return Sides{tensors[role].shape[2], tensors[role].shape[3]}; };
+  const int64_t height = sides(x)[0], lines = sides(y)[0];
+  const auto input_line = [&](int64_t line, int64_t down) {
+    return line / lines * height + std::clamp<int64_t>(line % lines * taps.stride[0] - taps.padding[0] + down, 0, height);
+  };
+  return {.taps = taps,
+          .image = sides(x),
+          .kernel = sides(w),
+          .output = sides(y),
+          .channels = tensors[w].shape[1],
+          .first_line = first,
+          .end_line = end,
+          .first_input = input_line(first, 0),
+          .end_input = input_line(end - 1, (sides(w)[0] - 1) * taps.dilation[0] + 1)};
+}
+
+void convolve_band(Stream& stream, const StagedTensors& tensors, Convolution::Role result, const Patches& patches) {
+  const DType dtype = tensors[x].dtype;
+  const int64_t groups = patches.taps.groups, outputs = tensors[w].shape[0] / groups;
+  const Scratch memory(stream, groups * patches.pixels() * patches.length() * itemsize(dtype));
+  const Buffer windows = dense_buffer(memory.data(), dtype, {groups, patches.pixels(), patches.length()});
+  const Buffer weights = dense_buffer(tensors[w].data, dtype, {groups, outputs, patches.length()});
+  const Buffer pixels{tensors[y].at(patches.first_line * patches.output[1] * groups * outputs),
+                      dtype,
+                      {groups, patches.pixels(), outputs},
+                      {outputs, groups * outputs, 1}};
+
+  dispatch(stream, [&](auto& on) {
+    if (result == x) {
+      matmul(on, {pixels, weights, windows});
+      return fold(on, patches, windows.data, tensors[x]);
+    }
+    unfold(on, patches, tensors[x], windows.data);
+    // A product is written densely, over what was there.
+    const Buffer& target = result == y ? pixels : weights;
+    const bool direct = result == y ? groups == 1 : patches.first_line == 0;
+    const Scratch spare(stream, direct ? 0 : numel(target.shape) * itemsize(dtype));
+    const Buffer product = dense_buffer(direct ? target.data : spare.data(), dtype, target.shape);
+    matmul(on, result == y ? Product{windows, transposed(weights), product}
+                           : Product{transposed(pixels), windows, product});
+    if (!direct) result == y ? copy(stream, product, target) : add_into(stream, product, target);
+  });
+}
+
+}  // namespace
+
+StagedTensors::StagedTensors(Stream& stream, const Convolution& convolution, DType dtype, bool channels_last)
+    : stream_(stream), convolution_(convolution) {
+  for (const auto role : {x, w, y}) {
+    const Buffer& given = convolution.tensors[role];
+    Buffer& staged = buffers_[role] = {given.data, dtype, given.shape, dense_strides(given.shape, channels_last)};
+    if (serves_as(given, staged)) continue;
+    staged.data = copies_[role].emplace(stream, numel(given.shape) * itemsize(dtype)).data();
+    if (role != convolution.result) copy(stream, given, staged);
+  }
+}
+
+void StagedTensors::deliver() const {
+  const auto role = convolution_.result;
+  if (copies_[role]) copy(stream_, buffers_[role], convolution_.tensors[role]);
+}
+
+void convolve_by_products(Stream& stream, const Convolution& convolution) {
+  const StagedTensors tensors(stream, convolution, wide(convolution.tensors[x].dtype), true);
+  const int64_t lines = tensors[y].shape[0] * tensors[y].shape[2];
+  const int64_t line_elements = tensors[y].shape[3] * tensors[x].shape[1] * tensors[w].shape[2] * tensors[w].shape[3];
+  const int64_t step = ceil_div(stream.backend().is_cuda() ? kGpuBandElements : kCpuBandElements, line_elements);
+  if (convolution.result == x) fill(stream, Source::of(0), tensors[x]);
+  for (int64_t first = 0; first < lines; first += step) {
+    convolve_band(stream, tensors, convolution.result,
+                  band(tensors, convolution.taps, first, std::min(first + step, lines)));
+  }
+  tensors.deliver();
+}
+
+}  // namespace ferry::kernels

@@ -1,0 +1,25 @@
+// Stands in for what this build has no headers for.
+#include "kernels/attention.h"
+#include "kernels/cuda/cudnn/calls.h"
+#include "kernels/fail.h"
+
+namespace ferry::kernels {
+
+#if !FERRY_CUDNN
+bool cudnn::available(CudaStream& /*stream*/) { return activity().refuse("ferry was built without cudnn.h"); }
+bool cudnn::convolve(CudaStream& stream, const Convolution& /*convolution*/) { return available(stream); }
+#endif
+
+bool cudnn::attention_built() { return FERRY_CUDNN_FRONTEND; }
+
+#if !FERRY_CUDNN_FRONTEND
+bool flash_attention_accepts(CudaStream& /*stream*/, const Attention& /*problem*/) {
+  return cudnn::activity().refuse("ferry was built without cudnn-frontend");
+}
+
+void flash_attention(CudaStream& /*stream*/, const Attention& /*problem*/, const Attention::Addresses& /*addresses*/) {
+  fail("scaled_dot_product_attention", "this build has no flash attention; build ferry with cudnn-frontend");
+}
+#endif
+
+}  // namespace ferry::kernels

@@ -1,0 +1,42 @@
+// What the rest of ferry sees of cuDNN, in a build with its headers or without.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace ferry::kernels {
+
+class CudaStream;
+struct Convolution;
+
+namespace cudnn {
+
+/// Whether this build has cuDNN, and it loads and starts on the stream's device.
+bool available(CudaStream& stream);
+
+/// Whether this build has cudnn-frontend too, which attention needs.
+bool attention_built();
+
+/// False if cuDNN is missing or refuses; the result is then still to be written.
+bool convolve(CudaStream& stream, const Convolution& convolution);
+
+/// A fallback gives the same values, so only this shows which way the calling thread's work went.
+struct Activity {
+  std::uint64_t runs = 0, refusals = 0;
+  std::string last_refusal;
+
+  /// Returns false.
+  bool refuse(const std::string& reason) {
+    ++refusals;
+    last_refusal = reason;
+    return false;
+  }
+};
+
+inline Activity& activity() {
+  thread_local Activity of_thread;
+  return of_thread;
+}
+
+}  // namespace cudnn
+}  // namespace ferry::kernels

@@ -1,0 +1,137 @@
+// Each of a convolution's three maps is a graph of one operation.
+#include "kernels/convolution.h"
+
+#include <algorithm>
+
+#include "kernels/cuda/cudnn/plan.h"
+
+namespace ferry::kernels::cudnn {
+namespace {
+
+using enum Convolution::Role;
+
+constexpr std::size_t kLeastWorkspace = 64 << 20;
+constexpr double kWorthTiming = 1 << 24;  // multiplications; below that, every engine takes about as long as a launch
+
+struct Problem {
+  Convolution::Role result;
+  DType dtype;
+  std::array<std::array<int64_t, 4>, 3> shapes;
+  Taps taps;
+  bool channels_last, deterministic;
+
+  auto operator<=>(const Problem&) const = default;
+};
+
+/// What cuDNN calls the parts of the operation that computes each role.
+struct Names {
+  cudnnBackendDescriptorType_t operation;
+  Descriptor::Name alpha, beta, taps;
+  std::array<Descriptor::Name, 3> tensors;
+};
+
+#define FERRY_NAMES(operation, kind, x, w, y)                                                             \
+  {                                                                                                       \
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_##operation##_DESCRIPTOR, FERRY_NAME(kind, ALPHA),                \
+        FERRY_NAME(kind, BETA), FERRY_NAME(kind, CONV_DESC),                                              \
+        {FERRY_NAME(kind, x), FERRY_NAME(kind, w), FERRY_NAME(kind, y)}                                   \
+  }
+#define FERRY_NAME(kind, part) CUDNN_ATTR_OPERATION_CONVOLUTION_##kind##_##part
+constexpr std::array<Names, 3> kNames{{FERRY_NAMES(BACKWARD_DATA, BWD_DATA, DX, W, DY),
+                                       FERRY_NAMES(BACKWARD_FILTER, BWD_FILTER, X, DW, DY),
+                                       FERRY_NAMES(FORWARD, FORWARD, X, W, Y)}};
+
+cudnnDataType_t data_type(DType dtype) {
+  if (dtype == f64) return CUDNN_DATA_DOUBLE;
+  if (dtype == f32) return CUDNN_DATA_FLOAT;
+  return dtype == bf16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_HALF;
+}
+
+Descriptor describe_tensor(const Buffer& buffer, int64_t id) {
+  return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, data_type(buffer.dtype))
+      .set(CUDNN_ATTR_TENSOR_DIMENSIONS, buffer.shape)
+      .set(CUDNN_ATTR_TENSOR_STRIDES, buffer.strides)
+      .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
+      .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, StagedTensors::kAlignment)
+      .finalize();
+}
+
+/// cuDNN finds the groups from the shapes.
+Descriptor describe_taps(const Taps& taps, DType dtype) {
+  return Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+      .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, data_type(wide(dtype)))
+      .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
+      .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t{2})
+      .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, taps.padding)
+      .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, taps.padding)
+      .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, taps.dilation)
+      .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, taps.stride)
+      .finalize();
+}
+
+Descriptor make_graph(const Session& session, const Problem& problem, const StagedTensors& tensors) {
+  for (std::size_t side = 0; side < 2; ++side) {
+    const Taps& taps = problem.taps;
+    const auto size = [&](std::size_t role) { return problem.shapes[role][2 + side]; };
+    const int64_t room = size(x) + 2 * taps.padding[side] - (size(w) - 1) * taps.dilation[side] - 1;
+    if (room / taps.stride[side] + 1 != size(y)) throw Refusal("cuDNN takes no output padding as large as the stride");
+  }
+  const Names& names = kNames[problem.result];
+  Descriptor operation(names.operation);
+  for (const auto role : {x, w, y}) operation.set(names.tensors[role], describe_tensor(tensors[role], role));
+  operation.set(names.taps, describe_taps(problem.taps, problem.dtype));
+  if (problem.dtype == f64) {
+    operation.set(names.alpha, CUDNN_TYPE_DOUBLE, 1.0).set(names.beta, CUDNN_TYPE_DOUBLE, 0.0);
+  } else {
+    operation.set(names.alpha, CUDNN_TYPE_FLOAT, 1.0F).set(names.beta, CUDNN_TYPE_FLOAT, 0.0F);
+  }
+  return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+      .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation.finalize())
+      .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, session.handle())
+      .finalize();
+}
+
+Wishes wishes_for(const Problem& problem, const StagedTensors& tensors) {
+  std::vector barred{CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION};
+  if (problem.dtype == f32) barred.push_back(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);  // which would round to TF32
+  if (problem.deterministic) barred.push_back(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+
+  std::string key = concat("convolution ", "xwy"[problem.result], ' ', problem.dtype, ' ', problem.channels_last);
+  std::size_t bytes = 0;
+  for (const auto role : {x, w, y}) {
+    key += concat(' ', tensors[role].shape);
+    bytes += numel(tensors[role].shape) * itemsize(problem.dtype);
+  }
+  for (const Sides& sides : {problem.taps.stride, problem.taps.padding, problem.taps.dilation}) {
+    key += concat(' ', sides[0], ',', sides[1]);
+  }
+  const int64_t window = numel(tensors[w].shape) / tensors[w].shape[0];
+  const double work = static_cast<double>(numel(tensors[y].shape)) * static_cast<double>(window);
+  // The workspace has room for copies of the tensors in another layout, or with padded channels.
+  return {barred, kLeastWorkspace + bytes, !problem.deterministic && work >= kWorthTiming, key};
+}
+
+}  // namespace
+
+bool convolve(CudaStream& stream, const Convolution& convolution) {
+  const Session session(stream);
+  if (session.handle() == nullptr) return false;
+  Problem problem{convolution.result,        convolution.tensors[x].dtype, {}, convolution.taps,
+                  convolution.channels_last, convolution.deterministic};
+  const StagedTensors tensors(stream, convolution, problem.dtype, problem.channels_last);
+  for (const auto role : {x, w, y}) std::copy_n(tensors[role].shape.begin(), 4, problem.shapes[role].begin());
+  const std::array addresses{tensors[x].data, tensors[w].data, tensors[y].data};
+
+  const Plan* plan = find_plan<Plan>(session, problem, [&] {
+    return choose_plan(session, make_graph(session, problem, tensors), addresses, wishes_for(problem, tensors));
+  });
+  if (plan == nullptr) return false;
+  stream.maybe_stall();
+  plan->run(session, addresses);
+  tensors.deliver();
+  ++activity().runs;
+  return true;
+}
+
+}  // namespace ferry::kernels::cudnn

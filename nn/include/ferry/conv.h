@@ -1,0 +1,95 @@
+// Convolutions. Names, defaults, initialisation and state-dict keys are PyTorch's. The batch dim may be left out.
+// A result is channels-last if the input or the weight is, which is the fast layout.
+#pragma once
+
+#include <ferry/module.h>
+
+#include <cstdint>
+
+namespace ferry {
+
+/// One size for both sides, or `{height, width}`.
+struct ConvSize {
+  ConvSize(std::int64_t both) : height(both), width(both) {}
+  ConvSize(std::int64_t height, std::int64_t width) : height(height), width(width) {}
+
+  std::int64_t height, width;
+};
+
+struct Conv1dOptions {
+  std::int64_t stride = 1, padding = 0, dilation = 1, groups = 1;
+};
+
+struct Conv2dOptions {
+  ConvSize stride = 1, padding = 0, dilation = 1;
+  std::int64_t groups = 1;
+};
+
+struct ConvTranspose2dOptions {
+  ConvSize stride = 1, padding = 0;
+  ConvSize output_padding = 0;  // added at the bottom and right; less than the stride or the dilation
+  ConvSize dilation = 1;
+  std::int64_t groups = 1;
+};
+
+/// x is [batch, in, length], the weight [out, in / groups, length] and the bias [out].
+Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, const Conv1dOptions& options = {});
+
+/// x is [batch, in, height, width], the weight [out, in / groups, height, width] and the bias [out].
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {}, const Conv2dOptions& options = {});
+
+/// The transpose of conv2d. The weight is [in, out / groups, height, width].
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                        const ConvTranspose2dOptions& options = {});
+
+namespace nn {
+
+struct Conv1dLayerOptions {
+  std::int64_t stride = 1, padding = 0, dilation = 1, groups = 1;
+  bool bias = true;
+};
+
+struct Conv2dLayerOptions {
+  ConvSize stride = 1, padding = 0, dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+};
+
+struct ConvTranspose2dLayerOptions {
+  ConvSize stride = 1, padding = 0, output_padding = 0, dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+};
+
+struct Conv1d : Module {
+  Conv1d(std::int64_t in_channels, std::int64_t out_channels, std::int64_t kernel_size,
+         const Conv1dLayerOptions& layer = {});
+  Tensor forward(const Tensor& x) const { return conv1d(x, weight, bias, options); }
+
+  Conv1dOptions options;
+  Tensor weight, bias;
+  FERRY_MEMBERS(weight, bias)
+};
+
+struct Conv2d : Module {
+  Conv2d(std::int64_t in_channels, std::int64_t out_channels, ConvSize kernel_size,
+         const Conv2dLayerOptions& layer = {});
+  Tensor forward(const Tensor& x) const { return conv2d(x, weight, bias, options); }
+
+  Conv2dOptions options;
+  Tensor weight, bias;
+  FERRY_MEMBERS(weight, bias)
+};
+
+struct ConvTranspose2d : Module {
+  ConvTranspose2d(std::int64_t in_channels, std::int64_t out_channels, ConvSize kernel_size,
+                  const ConvTranspose2dLayerOptions& layer = {});
+  Tensor forward(const Tensor& x) const { return conv_transpose2d(x, weight, bias, options); }
+
+  ConvTranspose2dOptions options;
+  Tensor weight, bias;
+  FERRY_MEMBERS(weight, bias)
+};
+
+}  // namespace nn
+}  // namespace ferry

@@ -1,0 +1,37 @@
+#include <ferry/attention.h>
+
+#include "tests/ops/table.h"
+
+namespace ferry::testing {
+namespace {
+
+Input unit(const Shape& shape) { return real(shape, -1, 1); }
+
+// Each row's first sample has a shape that flash attention takes.
+const AddRows kRows({
+    {"scaled_dot_product_attention",
+     OP(scaled_dot_product_attention(x[0], x[1], x[2])),
+     "F.scaled_dot_product_attention(a, b, c)",
+     {{unit({1, 1, 2, 8}), unit({1, 1, 3, 8}), unit({1, 1, 3, 8})}, {unit({2, 2, 3}), unit({1, 3, 3}), unit({3, 2})}},
+     {{unit({2, 3, 40, 16}), unit({2, 3, 33, 16}), unit({2, 3, 33, 8})}, {unit({0, 2}), unit({3, 2}), unit({3, 2})}}},
+    {"scaled_dot_product_attention causal",
+     OP(scaled_dot_product_attention(x[0], x[1], x[2], {.is_causal = true, .scale = 0.7})),
+     "F.scaled_dot_product_attention(a, b, c, is_causal=True, scale=0.7)",
+     {{unit({1, 3, 8}), unit({1, 3, 8}), unit({1, 3, 8})},
+      {unit({2, 2}), unit({4, 2}), unit({4, 3})},
+      {unit({4, 2}), unit({2, 2}), unit({2, 3})}}},
+    {"scaled_dot_product_attention masked",
+     OP(scaled_dot_product_attention(x[0], x[1], x[2], {.mask = x[3]})),
+     "F.scaled_dot_product_attention(a, b, c, attn_mask=d)",
+     {{unit({2, 8}), constant(unit({8, 8})), constant(unit({8, 8})), mask({2, 8})},
+      {unit({2, 2, 2}), unit({2, 3, 2}), unit({2, 3, 2}), unit({2, 1, 3})},
+      {unit({2, 2}), unit({2, 2}), unit({2, 2}), {{2, 2}, 0, 0, boolean, {0, 0, 1, 1}}}},
+     {{unit({2, 2}), unit({2, 2}), unit({2, 2}), given({2, 2}, {-kInf, -kInf, -kInf, 1})}}},
+    {"scaled_dot_product_attention with dropout",
+     OP(scaled_dot_product_attention(x[0], x[1], x[2], {.dropout_p = 0.3})),
+     "",
+     {{unit({2, 8}), unit({3, 8}), unit({3, 8})}}},
+});
+
+}  // namespace
+}  // namespace ferry::testing
