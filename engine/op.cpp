@@ -6,10 +6,13 @@
 #include <algorithm>
 
 #include "engine/history.h"
+#include "engine/interceptor.h"
 #include "engine/tape.h"
 
 namespace ferry {
 namespace {
+
+thread_local Interceptor* innermost_interceptor = nullptr;
 
 bool crosses_devices(const Op& op) {
   return op.op_class() == OpClass::transfer || op.op_class() == OpClass::collective;
@@ -44,7 +47,16 @@ void check_anomaly(const Op& op, bool inputs_were_clean, Outputs outputs) {
        outputs.front().device(), "; keep its inputs inside the op's domain, with clamp or where");
 }
 
-void launch(const Op& op, Inputs inputs, Outputs outputs) {
+void launch(const Op& op, Inputs inputs, Outputs outputs, Writes writes) {
+  if (Interceptor* interceptor = innermost_interceptor) {
+    const Scoped passed(innermost_interceptor, interceptor->outer());
+    Tensors reads(inputs.begin(), inputs.end()), written(outputs.begin(), outputs.end());
+    interceptor->intercept(reads, written, writes);
+    return launch(op, reads, written, writes);
+  }
+  if (writes == Writes::in_place) {
+    for (const Tensor& target : outputs) impl(target).storage->count_write();
+  }
   const bool watched = modes().detect_anomaly && !holds_nan(inputs);
   kernels::Stream& stream = impl(outputs.front()).storage->backend().compute();
   if (!crosses_devices(op)) {
@@ -85,16 +97,18 @@ Tensors apply_all(const OpPointer& op, Inputs inputs) {
     if (std::optional<Tensors> outputs = op->decompose(inputs)) return std::move(*outputs);
   }
   Tensors outputs = make_outputs(*op, inputs);
-  if (op->op_class() != OpClass::view && !outputs.empty()) launch(*op, inputs, outputs);
+  if (op->op_class() != OpClass::view && !outputs.empty()) launch(*op, inputs, outputs, Writes::fresh);
   if (mode.grad) record(op, inputs, outputs);
   return outputs;
 }
 
 void apply_into(const Op& op, Inputs inputs, Outputs targets) {
   check_devices(op, inputs);
-  for (const Tensor& target : targets) impl(target).storage->count_write();
-  launch(op, inputs, targets);
+  launch(op, inputs, targets, Writes::in_place);
 }
+
+Interceptor::Interceptor() : outer_(std::exchange(innermost_interceptor, this)) {}
+Interceptor::~Interceptor() { innermost_interceptor = outer_; }
 
 bool is_grad_enabled() { return modes().grad; }
 

@@ -1,54 +1,43 @@
-#include <limits>
-
 #include "nn/optimizer_rule.h"
+#include "nn/training_support.h"
 
 namespace ferry::optim {
 namespace {
 
-class AdamRule final : public Optimizer::Rule {
- public:
-  explicit AdamRule(const AdamWOptions& options) : options_(options) {
-    for (const double beta : options.betas) check_range(name(), "a beta", beta, 0, 1);
-    check_range(name(), "eps", options.eps, 0, std::numeric_limits<double>::infinity());
-    check_range(name(), "weight_decay", options.weight_decay, 0, std::numeric_limits<double>::infinity());
-  }
+enum class Decay { in_gradient, decoupled };
 
-  std::string_view name() const override { return "AdamW"; }
-  std::size_t moments() const override { return 2; }
-  std::size_t counters() const override { return 3; }  // the step, and the two corrections that follow from it
+Optimizer::Rule adam_rule(Decay decay, const std::array<double, 2>& betas, double eps, bool amsgrad) {
+  Optimizer::Rule rule{.name = decay == Decay::decoupled ? "AdamW" : "Adam", .variant = amsgrad ? "amsgrad" : ""};
+  for (const double beta : betas) check_range(rule.name, "a beta", beta, 0, 1);
+  check_range(rule.name, "eps", eps, 0);
+  rule.moments = {"exp_avg", "exp_avg_sq"};
+  if (amsgrad) rule.moments.emplace_back("max_exp_avg_sq");
+  rule.constants = {1 - betas[0], 1 - betas[1], eps};  // in f32, 1 - 0.999 would be off in its fifth digit
 
-  void update(const std::vector<Slot*>& slots, const Tensor& lr) const override {
-    // The counts advance in a small launch of their own: in the main one, blocks would race to read and write them.
-    static const Formula count("AdamW", Result::floating, [](Expr step, Expr beta1, Expr beta2) {
-      return Exprs{step + 1, 1 / (1 - pow(beta1, step + 1)), rsqrt(1 - pow(beta2, step + 1))};
-    });
-    static const Formula move("AdamW", Result::floating,
-                              [](Expr w, Expr g, Expr mean, Expr power, Expr mean_scale, Expr root_scale, Expr rate,
-                                 Expr share1, Expr share2, Expr eps, Expr decay) {
-                                const Expr next_mean = mean + share1 * (g - mean),
-                                           next_power = power + share2 * (g * g - power);
-                                const Expr direction = next_mean * mean_scale / (sqrt(next_power) * root_scale + eps);
-                                return Exprs{w - rate * (direction + decay * w), next_mean, next_power};
-                              });
-    std::vector<Formula::Job> counts, moves;
-    for (const Slot* slot : slots) {
-      const Tensors &moments = slot->moments, &counters = slot->counters;
-      counts.push_back({{counters[0]}, counters});
-      moves.push_back({{slot->parameter, slot->gradient, moments[0], moments[1], counters[1], counters[2], lr},
-                       {slot->parameter, moments[0], moments[1]}});
-    }
-    const auto [beta1, beta2] = options_.betas;
-    count.update_each(counts, {beta1, beta2});
-    move.update_each(moves, {1 - beta1, 1 - beta2, options_.eps, options_.weight_decay});
-  }
-
- private:
-  AdamWOptions options_;
-};
+  rule.factor_count = 2;
+  rule.factors = [](Expr step, const Exprs& shares) {
+    return Exprs{1 / (1 - pow(1 - shares[0], step)), rsqrt(1 - pow(1 - shares[1], step))};
+  };
+  rule.update = [decay, amsgrad](Element& e) {
+    const Expr pull = e.weight_decay * e.weight, g = decay == Decay::decoupled ? e.gradient : e.gradient + pull;
+    Expr &mean = e.moments[0], &power = e.moments[1];
+    mean = mean + e.constants[0] * (g - mean);
+    power = power + e.constants[1] * (g * g - power);
+    if (amsgrad) e.moments[2] = maximum(e.moments[2], power);
+    const Expr direction = mean * e.factors[0] / (sqrt(e.moments.back()) * e.factors[1] + e.constants[2]);
+    e.weight = e.weight - e.lr * (decay == Decay::decoupled ? direction + pull : direction);
+  };
+  return rule;
+}
 
 }  // namespace
 
+Adam::Adam(const std::vector<Tensor>& parameters, const AdamOptions& options)
+    : Optimizer(parameters, options.lr, options.weight_decay,
+                adam_rule(Decay::in_gradient, options.betas, options.eps, options.amsgrad)) {}
+
 AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)
-    : Optimizer(parameters, options.lr, std::make_unique<AdamRule>(options)) {}
+    : Optimizer(parameters, options.lr, options.weight_decay,
+                adam_rule(Decay::decoupled, options.betas, options.eps, options.amsgrad)) {}
 
 }  // namespace ferry::optim

@@ -2,33 +2,18 @@
 #include <ferry/create.h>
 
 #include <algorithm>
-#include <limits>
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
 
 #include "nn/optimizer_rule.h"
+#include "nn/training_support.h"
 
 namespace ferry::optim {
 namespace {
 
-bool alike(const Tensor& a, const Tensor& b) { return a.device() == b.device() && a.dtype() == b.dtype(); }
-
-/// Brings the state to where the parameter is now.
-void follow_parameter(Slot& slot) {
-  const Tensor& parameter = slot.parameter;
-  for (Tensor& moment : slot.moments) {
-    moment = with_layout(moment.to(parameter.device()).to(wide(parameter.dtype())), impl(parameter).layout.packed());
-  }
-  for (Tensor& counter : slot.counters) counter = counter.to(parameter.device());
-}
-
-}  // namespace
-
-struct Optimizer::State {
-  std::unique_ptr<const Rule> rule;
-  std::vector<Slot> slots;
-  double lr = 0;
-  std::vector<Tensor> device_lrs;  // kernels read the rate from their device, so a recorded step never freezes it
+struct Group {
+  double lr = 0, weight_decay = 0;
+  std::vector<Tensor> device_lrs = {};  // kernels read the rate from their device, so a recorded step never freezes it
 
   const Tensor& lr_on(const Device& device) {
     const auto there = [&](const Tensor& held) { return held.device() == device; };
@@ -37,69 +22,172 @@ struct Optimizer::State {
   }
 };
 
-void check_range(std::string_view call, std::string_view option, double value, double low, double high) {
-  if (value >= low && value < high) return;
-  fail(call, option, " is ", value, "; use a value from ", low, " up to, but not, ", high);
+void check_parameter(std::string_view call, const Tensor& parameter, std::size_t index) {
+  check_floating(call, parameter);
+  if (!parameter.is_leaf()) {
+    fail(call, "parameter ", index, " is the result of an op, such as .to, and gets no gradient; pass the leaf itself");
+  }
+  if (!is_dense(parameter)) fail(call, "parameter ", index, " is a view with gaps or repeats; make it from a clone()");
 }
 
-Optimizer::Optimizer(const std::vector<Tensor>& parameters, double lr, std::unique_ptr<const Rule> rule)
-    : state_(std::make_unique<State>()) {
-  state_->rule = std::move(rule);
-  const std::string_view call = state_->rule->name();
-  set_lr(lr);
-  if (parameters.empty())
-    fail(call, "the list of parameters is empty; check that the model names them in FERRY_MEMBERS");
-  std::unordered_set<const void*> seen;
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const Tensor& parameter = parameters[i];
-    check_floating(call, parameter);
-    if (!parameter.is_leaf()) {
-      fail(call, "parameter ", i, " is the result of an op, such as .to, and gets no gradient; pass the leaf itself");
-    }
-    if (!is_dense(parameter)) {
-      fail(call, "parameter ", i, " is a view with gaps or repeats; make it from a clone()");
-    }
-    if (!seen.insert(&impl(parameter)).second) continue;  // a tied weight is updated once
-    Slot& slot = state_->slots.emplace_back(Slot{parameter, {}, {}, {}});
-    while (slot.moments.size() < state_->rule->moments())
-      slot.moments.push_back(zeros_like(parameter, {wide(parameter.dtype())}));
-    while (slot.counters.size() < state_->rule->counters())
-      slot.counters.push_back(zeros({}, {f64, parameter.device()}));
-    state_->lr_on(parameter.device());
+/// Brings the state to where the parameter is now.
+void follow_parameter(Slot& slot, Group& group) {
+  const detail::TensorImpl& parameter = impl(slot.parameter);
+  for (Tensor& moment : slot.moments) {
+    const detail::TensorImpl& own = impl(moment);
+    if (own.device == parameter.device && own.dtype == wide(parameter.dtype) && own.layout.steps_like(parameter.layout))
+      continue;
+    moment = with_layout(moment.to(parameter.device).to(wide(parameter.dtype)), parameter.layout.packed());
   }
+  if (slot.lr.device() == parameter.device) return;
+  for (Tensor& counter : slot.counters) counter = counter.to(parameter.device);
+  slot.lr = group.lr_on(parameter.device);
+}
+
+std::string lr_key(std::size_t group) { return concat("param_groups.", group, ".lr"); }
+
+}  // namespace
+
+struct Optimizer::State {
+  Rule rule;
+  Updater updater;
+  Group defaults;
+  std::vector<Group> groups = {};
+  std::vector<Slot> slots = {};
+
+  Group& group(std::size_t index) {
+    if (index >= groups.size()) fail(rule.name, "there is no group ", index, "; use one below ", groups.size());
+    return groups[index];
+  }
+
+  Slot make_slot(const Tensor& parameter, Group& of) const {
+    Slot slot{.parameter = parameter, .group = groups.size(), .lr = of.lr_on(parameter.device())};
+    slot.moments.resize(rule.moments.size());
+    slot.counters.resize(rule.factors ? 1 + rule.factor_count : 0);
+    for (Tensor& moment : slot.moments) moment = zeros_like(parameter, {wide(parameter.dtype())});
+    for (Tensor& counter : slot.counters) counter = zeros({}, {f64, parameter.device()});
+    return slot;
+  }
+
+  bool share_launch(const Slot& a, const Slot& b) const {
+    return a.parameter.device() == b.parameter.device() && a.parameter.dtype() == b.parameter.dtype() &&
+           groups[a.group].weight_decay == groups[b.group].weight_decay;
+  }
+
+  void step(const Tensor& skip) {
+    const NoGrad no_grad;
+    std::vector<std::vector<Slot*>> batches;
+    for (Slot& slot : slots) {
+      slot.gradient = slot.parameter.grad();
+      if (!slot.gradient.defined()) continue;
+      follow_parameter(slot, groups[slot.group]);
+      const auto fits = [&](const std::vector<Slot*>& batch) { return share_launch(*batch.front(), slot); };
+      const auto batch = std::find_if(batches.begin(), batches.end(), fits);
+      (batch != batches.end() ? *batch : batches.emplace_back()).push_back(&slot);
+    }
+    for (const std::vector<Slot*>& batch : batches) {
+      const Slot& first = *batch.front();
+      updater.run(batch, groups[first.group].weight_decay, skip.defined() ? skip.to(first.parameter.device()) : skip);
+      for (Slot* slot : batch) slot->gradient = Tensor();
+    }
+  }
+};
+
+Optimizer::Optimizer(const std::vector<Tensor>& parameters, double lr, double weight_decay, const Rule& rule)
+    : state_(std::make_unique<State>(State{rule, Updater(rule), {lr, weight_decay}})) {
+  if (parameters.empty())
+    fail(rule.name, "the list of parameters is empty; check that the model names them in FERRY_MEMBERS");
+  add_param_group(parameters);
 }
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
-void Optimizer::step() {
-  const NoGrad no_grad;
-  std::vector<std::vector<Slot*>> batches;
-  for (Slot& slot : state_->slots) {
-    slot.gradient = slot.parameter.grad();
-    if (!slot.gradient.defined()) continue;
-    follow_parameter(slot);
-    const auto fits = [&](const std::vector<Slot*>& batch) { return alike(batch.front()->parameter, slot.parameter); };
-    const auto batch = std::find_if(batches.begin(), batches.end(), fits);
-    (batch != batches.end() ? *batch : batches.emplace_back()).push_back(&slot);
+std::size_t Optimizer::add_param_group(const std::vector<Tensor>& parameters, const GroupOptions& options) {
+  State& state = *state_;
+  const std::string_view call = state.rule.name;
+  Group group{options.lr.value_or(state.defaults.lr), options.weight_decay.value_or(state.defaults.weight_decay)};
+  check_range(call, "lr", group.lr, 0);
+  check_range(call, "weight_decay", group.weight_decay, 0);
+
+  const std::size_t number = state.groups.size();
+  std::unordered_map<const void*, std::size_t> group_of;
+  for (const Slot& slot : state.slots) group_of[&impl(slot.parameter)] = slot.group;
+  std::vector<Slot> added;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    check_parameter(call, parameters[i], i);
+    const auto [entry, is_new] = group_of.try_emplace(&impl(parameters[i]), number);
+    if (entry->second != number) fail(call, "parameter ", i, " is in group ", entry->second, " already; put it in one");
+    if (is_new) added.push_back(state.make_slot(parameters[i], group));  // a tied weight is updated once
   }
-  for (const std::vector<Slot*>& batch : batches) {
-    state_->rule->update(batch, state_->lr_on(batch.front()->parameter.device()));
-    for (Slot* slot : batch) slot->gradient = Tensor();
+  state.groups.push_back(std::move(group));
+  state.slots.insert(state.slots.end(), added.begin(), added.end());
+  return number;
+}
+
+std::size_t Optimizer::group_count() const { return state_->groups.size(); }
+
+std::vector<Tensor> Optimizer::parameters() const {
+  std::vector<Tensor> all;
+  all.reserve(state_->slots.size());
+  for (const Slot& slot : state_->slots) all.push_back(slot.parameter);
+  return all;
+}
+
+void Optimizer::step() { state_->step({}); }
+
+void Optimizer::step_unless(const Tensor& skip) {
+  check_defined("step_unless", skip);
+  if (skip.numel() != 1 || skip.dtype() != boolean) {
+    fail("step_unless", "the flag is ", skip.dtype(), skip.shape(), " and must be one bool; make one with any()");
   }
+  state_->step(reshape(skip, {}));
 }
 
 void Optimizer::zero_grad() {
   for (const Slot& slot : state_->slots) slot.parameter.set_grad({});
 }
 
-double Optimizer::lr() const { return state_->lr; }
+double Optimizer::lr(std::size_t group) const { return state_->group(group).lr; }
+
+void Optimizer::set_lr(double lr, std::size_t group) {
+  check_range(state_->rule.name, "lr", lr, 0);
+  Group& chosen = state_->group(group);
+  if (std::exchange(chosen.lr, lr) == lr) return;
+  for (const Tensor& held : chosen.device_lrs) held.fill_(lr);
+}
 
 void Optimizer::set_lr(double lr) {
-  check_range(state_->rule->name(), "lr", lr, 0, std::numeric_limits<double>::infinity());
-  state_->lr = lr;
-  for (const Tensor& held : state_->device_lrs) held.fill_(lr);
+  for (std::size_t group = 0; group < group_count(); ++group) set_lr(lr, group);
+}
+
+StateDict Optimizer::state_dict() const {
+  StateDict entries;
+  for (std::size_t i = 0; i < state_->slots.size(); ++i) {
+    const Slot& slot = state_->slots[i];
+    for (std::size_t m = 0; m < slot.moments.size(); ++m)
+      entries[concat("state.", i, '.', state_->rule.moments[m])] = slot.moments[m].detach();
+    if (!slot.counters.empty()) entries[concat("state.", i, ".step")] = slot.counters[0].detach();
+  }
+  for (std::size_t group = 0; group < group_count(); ++group) entries[lr_key(group)] = real_entry(lr(group));
+  return entries;
+}
+
+void Optimizer::load_state_dict(const StateDict& state) {
+  const NoGrad no_grad;
+  const std::string call = concat(state_->rule.name, "::load_state_dict");
+  for (Slot& slot : state_->slots) follow_parameter(slot, state_->groups[slot.group]);
+  const StateDict own = state_dict();
+  check_state_fits(call, own, state);
+  for (std::size_t group = 0; group < group_count(); ++group)
+    check_range(call, lr_key(group), state.at(lr_key(group)).item(), 0);
+
+  // Everything is moved before anything is written, so running out of memory leaves the optimizer as it was.
+  StateDict moved;
+  for (const auto& [key, target] : own) moved[key] = state.at(key).to(target.device());
+  for (const auto& [key, target] : own) target.copy_(moved[key]);
+  for (std::size_t group = 0; group < group_count(); ++group) set_lr(own.at(lr_key(group)).item(), group);
 }
 
 }  // namespace ferry::optim

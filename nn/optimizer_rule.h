@@ -1,8 +1,12 @@
-// What an optimizer's algorithm gives the machinery that they all share.
+// An optimizer's algorithm, written as math on one element, and the launches that are made from it.
 #pragma once
 
 #include <ferry/optim.h>
 
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -10,27 +14,51 @@
 
 namespace ferry::optim {
 
+/// One element of a parameter during a step. A rule assigns the new weight and moments.
+struct Element {
+  Expr weight, gradient, lr, weight_decay;
+  Exprs moments, factors, constants;
+};
+
+struct Optimizer::Rule {
+  std::string_view name;
+  std::string variant = {};  // the options that change the math; rules that agree in name and this share kernels
+  std::vector<std::string_view> moments = {};  // their names in a state dict; they start at zero
+  std::vector<Scalar> constants = {};
+
+  /// If given, steps are counted for each parameter, and these values are worked out from the count in f64.
+  std::function<Exprs(Expr step, const Exprs& constants)> factors = {};
+  std::size_t factor_count = 0;
+
+  std::function<void(Element&)> update = {};
+};
+
 struct Slot {
-  Tensor parameter, gradient;  // the gradient only during a step
-  Tensors moments;             // laid out like the parameter, in its wide dtype
-  Tensors counters;            // 0-d and f64
+  Tensor parameter;
+  std::size_t group = 0;
+  Tensors moments = {};      // laid out like the parameter, in its wide dtype
+  Tensors counters = {};     // the step and then the rule's factors, 0-d and f64; or none
+  Tensor gradient = {};      // only during a step
+  Tensor lr = {};            // the group's: 0-d, on the parameter's device
 };
 
-class Optimizer::Rule {
+/// Runs a rule on many parameters at once.
+class Updater {
  public:
-  virtual ~Rule() = default;
+  explicit Updater(const Optimizer::Rule& rule);
 
-  virtual std::string_view name() const = 0;
+  /// The slots have one device and dtype. `skip` is undefined, or 0-d on that device.
+  void run(std::span<Slot* const> slots, double weight_decay, const Tensor& skip) const;
 
-  /// How many of each a slot has. They start at zero.
-  virtual std::size_t moments() const = 0;
-  virtual std::size_t counters() const { return 0; }
+ private:
+  struct Formulas {
+    std::optional<Formula> count;
+    Formula move;
+  };
+  static const Formulas& formulas_of(const Optimizer::Rule& rule, bool skippable);
 
-  /// The slots have one device and dtype. `lr` is 0-d, on that device.
-  virtual void update(const std::vector<Slot*>& slots, const Tensor& lr) const = 0;
+  std::vector<Scalar> constants_;
+  const Formulas &plain_, &skippable_;
 };
-
-/// Throws unless `low <= value < high`.
-void check_range(std::string_view call, std::string_view option, double value, double low, double high);
 
 }  // namespace ferry::optim

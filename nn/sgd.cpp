@@ -1,51 +1,43 @@
-#include <limits>
-
 #include "nn/optimizer_rule.h"
+#include "nn/training_support.h"
 
 namespace ferry::optim {
 namespace {
 
-class SgdRule final : public Optimizer::Rule {
- public:
-  explicit SgdRule(const SGDOptions& options) : options_(options) {
-    check_range(name(), "momentum", options.momentum, 0, std::numeric_limits<double>::infinity());
-    check_range(name(), "weight_decay", options.weight_decay, 0, std::numeric_limits<double>::infinity());
-    if (options.nesterov && options.momentum == 0)
-      fail(name(), "nesterov needs momentum, which is 0; set one such as 0.9");
+Optimizer::Rule sgd_rule(const SGDOptions& options) {
+  Optimizer::Rule rule{.name = "SGD"};
+  check_range(rule.name, "momentum", options.momentum, 0);
+  check_range(rule.name, "dampening", options.dampening, 0);
+  if (options.nesterov && (options.momentum == 0 || options.dampening != 0)) {
+    fail(rule.name, "nesterov needs momentum and no dampening, and they are ", options.momentum, " and ",
+         options.dampening, "; set a momentum such as 0.9, and leave dampening at 0");
+  }
+  if (options.momentum == 0) {
+    rule.update = [](Element& e) { e.weight = e.weight - e.lr * (e.gradient + e.weight_decay * e.weight); };
+    return rule;
   }
 
-  std::string_view name() const override { return "SGD"; }
-  std::size_t moments() const override { return options_.momentum != 0 ? 1 : 0; }
-
-  void update(const std::vector<Slot*>& slots, const Tensor& lr) const override {
-    static const Formula plain("SGD", Result::floating,
-                               [](Expr w, Expr g, Expr rate, Expr decay) { return w - rate * (g + decay * w); });
-    static const Formula with_momentum(
-        "SGD", Result::floating,
-        [](Expr w, Expr g, Expr rate, Expr velocity, Expr decay, Expr momentum, Expr nesterov) {
-          const Expr slope = g + decay * w, next = momentum * velocity + slope;
-          return Exprs{w - rate * where(nesterov, slope + momentum * next, next), next};
-        });
-    std::vector<Formula::Job> jobs;
-    jobs.reserve(slots.size());
-    for (const Slot* slot : slots) {
-      Formula::Job& job = jobs.emplace_back(Formula::Job{{slot->parameter, slot->gradient, lr}, {slot->parameter}});
-      for (const Tensor& velocity : slot->moments) {
-        job.arguments.push_back(velocity);
-        job.targets.push_back(velocity);
-      }
-    }
-    if (moments() == 0) return plain.update_each(jobs, {options_.weight_decay});
-    with_momentum.update_each(jobs, {options_.weight_decay, options_.momentum, options_.nesterov});
+  rule.variant = options.nesterov ? "nesterov" : options.dampening != 0 ? "dampened" : "momentum";
+  rule.moments = {"momentum_buffer"};
+  rule.constants = {options.momentum};
+  if (options.dampening != 0) {
+    // As in PyTorch, the first gradient is not dampened.
+    rule.constants.emplace_back(1 - options.dampening);
+    rule.factors = [](Expr step, const Exprs& constants) { return Exprs{where(step == 1, 1, constants[1])}; };
+    rule.factor_count = 1;
   }
-
- private:
-  SGDOptions options_;
-};
+  rule.update = [nesterov = options.nesterov](Element& e) {
+    const Expr momentum = e.constants[0], slope = e.gradient + e.weight_decay * e.weight;
+    Expr& velocity = e.moments[0];
+    velocity = momentum * velocity + (e.factors.empty() ? slope : e.factors[0] * slope);
+    e.weight = e.weight - e.lr * (nesterov ? slope + momentum * velocity : velocity);
+  };
+  return rule;
+}
 
 }  // namespace
 
 SGD::SGD(const std::vector<Tensor>& parameters, const SGDOptions& options)
-    : Optimizer(parameters, options.lr, std::make_unique<SgdRule>(options)) {}
+    : Optimizer(parameters, options.lr, options.weight_decay, sgd_rule(options)) {}
 
 }  // namespace ferry::optim

@@ -77,6 +77,7 @@ TEST_CASE("hand-written kernels compile", "[nvrtc]") {
                                                         {"sort.cuh", "merge_runs<i64>"},
                                                         {"patches.cuh", "unfold<f32>"},
                                                         {"patches.cuh", "fold_patches<f64>"},
+                                                        {"joint_power.cuh", "joint_power<bf16, true, 160, 16384>"},
                                                         {"stall.cuh", "stall"}}) {
     CHECK(compiles(cuda::written_kernel(file, entry), 90));
   }

@@ -1,15 +1,34 @@
+// Optimizers, and the clipping of gradients. Their options and formulas are PyTorch's.
 #pragma once
 
+#include <ferry/module.h>
 #include <ferry/tensor.h>
 
 #include <array>
+#include <cstddef>
 #include <memory>
+#include <optional>
 #include <vector>
 
-namespace ferry::optim {
+namespace ferry {
 
-/// Updates all parameters of one device and dtype in a single launch. A parameter without a gradient is left alone,
-/// and is not decayed. State is kept in f32 or f64, and follows a parameter that is moved.
+/// Scales the gradients so that their joint `norm_type`-norm is at most `max_norm`, and returns the norm they had,
+/// on the first one's device. The host does not wait, unless they are on both CPUs and GPUs.
+Tensor clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm, double norm_type = 2);
+
+/// Clamps each element of the gradients to [-clip_value, clip_value].
+void clip_grad_value_(const std::vector<Tensor>& parameters, double clip_value);
+
+namespace optim {
+
+/// What a group of parameters sets for itself. The rest is as the optimizer was made.
+struct GroupOptions {
+  std::optional<double> lr = {};
+  std::optional<double> weight_decay = {};
+};
+
+/// Updates all parameters of one device, dtype and weight decay in a single launch. A parameter without a gradient is
+/// left alone, and is not decayed. State is kept in f32 or f64, and follows a parameter that is moved.
 class Optimizer {
  public:
   Optimizer(Optimizer&&) noexcept;
@@ -18,16 +37,35 @@ class Optimizer {
 
   void step();
 
+  /// Changes nothing, step counts included, if the one-element `skip` is true. The device decides, not the host.
+  void step_unless(const Tensor& skip);
+
   /// Clears the gradients, which frees their memory.
   void zero_grad();
 
-  double lr() const;
+  /// The constructor's parameters are group 0. Returns the new group's number.
+  std::size_t add_param_group(const std::vector<Tensor>& parameters, const GroupOptions& options = {});
+  std::size_t group_count() const;
+
+  /// Of all groups, in the order that `state_dict` numbers them.
+  std::vector<Tensor> parameters() const;
+
+  double lr(std::size_t group = 0) const;
+  void set_lr(double lr, std::size_t group);
+
+  /// For every group.
   void set_lr(double lr);
 
-  class Rule;
+  /// "state.0.exp_avg" and so on, which share the optimizer's memory, and each "param_groups.0.lr".
+  StateDict state_dict() const;
+
+  /// Copies from any device. If it throws, nothing has changed.
+  void load_state_dict(const StateDict& state);
+
+  struct Rule;
 
  protected:
-  Optimizer(const std::vector<Tensor>& parameters, double lr, std::unique_ptr<const Rule> rule);
+  Optimizer(const std::vector<Tensor>& parameters, double lr, double weight_decay, const Rule& rule);
 
  private:
   struct State;
@@ -37,6 +75,7 @@ class Optimizer {
 struct SGDOptions {
   double lr = 1e-3;
   double momentum = 0;
+  double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
 };
@@ -46,11 +85,25 @@ class SGD : public Optimizer {
   explicit SGD(const std::vector<Tensor>& parameters, const SGDOptions& options = {});
 };
 
+struct AdamOptions {
+  double lr = 1e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;  // added to the gradient
+  bool amsgrad = false;
+};
+
+class Adam : public Optimizer {
+ public:
+  explicit Adam(const std::vector<Tensor>& parameters, const AdamOptions& options = {});
+};
+
 struct AdamWOptions {
   double lr = 1e-3;
   std::array<double, 2> betas = {0.9, 0.999};
   double eps = 1e-8;
-  double weight_decay = 1e-2;
+  double weight_decay = 1e-2;  // taken from the weight
+  bool amsgrad = false;
 };
 
 class AdamW : public Optimizer {
@@ -58,4 +111,19 @@ class AdamW : public Optimizer {
   explicit AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options = {});
 };
 
-}  // namespace ferry::optim
+struct RMSpropOptions {
+  double lr = 1e-2;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+};
+
+class RMSprop : public Optimizer {
+ public:
+  explicit RMSprop(const std::vector<Tensor>& parameters, const RMSpropOptions& options = {});
+};
+
+}  // namespace optim
+}  // namespace ferry

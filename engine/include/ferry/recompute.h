@@ -1,0 +1,22 @@
+// Activation checkpointing: less memory for a second forward.
+#pragma once
+
+#include <ferry/tensor.h>
+
+#include <functional>
+#include <vector>
+
+namespace ferry {
+
+/// Gives `function(inputs)`, but frees the activations inside it, and runs it again when backward needs them.
+/// The gradients are those of a plain call, to any order, for the inputs and for whatever the function closes over.
+///
+/// The second run has the first one's autocast and default generator, and its writes to outside tensors, such as
+/// running statistics, are discarded. What the function refers to must live until backward: capture locals by value.
+std::vector<Tensor> checkpoint(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,
+                               const std::vector<Tensor>& inputs);
+
+/// `checkpoint([this](const Tensor& x) { return block(x); }, x)`
+Tensor checkpoint(const std::function<Tensor(const Tensor&)>& function, const Tensor& input);
+
+}  // namespace ferry

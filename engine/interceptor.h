@@ -1,0 +1,27 @@
+#pragma once
+
+#include "engine/op.h"
+
+namespace ferry {
+
+/// Whether a launch's outputs were made for it, or existed before.
+enum class Writes { fresh, in_place };
+
+/// While it lives, it sees every launch of the calling thread just before the kernel does. They nest like scopes.
+class Interceptor {
+ public:
+  Interceptor();
+  Interceptor(const Interceptor&) = delete;
+  Interceptor& operator=(const Interceptor&) = delete;
+  virtual ~Interceptor();
+
+  /// May put other memory in a tensor's place. The ops that it runs are seen only by the outer interceptors.
+  virtual void intercept(Tensors& inputs, Tensors& outputs, Writes writes) = 0;
+
+  Interceptor* outer() const { return outer_; }
+
+ private:
+  Interceptor* outer_;
+};
+
+}  // namespace ferry

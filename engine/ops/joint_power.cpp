@@ -1,0 +1,52 @@
+#include "engine/ops/joint_power.h"
+
+#include <cmath>
+#include <vector>
+
+#include "engine/formula.h"
+#include "kernels/joint_power.h"
+
+namespace ferry {
+namespace {
+
+struct JointPower final : Op {
+  explicit JointPower(double p) : p(p) {}
+  double p;
+
+  std::string_view name() const override { return "norm"; }
+  OpClass op_class() const override { return OpClass::reduction; }
+  Specs infer(Inputs in) const override { return {{Layout{}, wide(in[0].dtype())}}; }
+  bool is_differentiable(std::size_t /*output*/) const override { return false; }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  /// The kernel only saves launches, which cost little on a CPU.
+  bool kernel_accepts(Inputs in) const override { return in[0].device().is_cuda() && (p == 2 || std::isinf(p)); }
+  Fold fold() const { return std::isinf(p) ? Fold::max : Fold::sum; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    std::vector<kernels::Buffer> buffers;
+    for (const Tensor& x : in) buffers.push_back(buffer_of(x));
+    if constexpr (kernels::kCudaBuilt) {
+      kernels::joint_power(static_cast<kernels::CudaStream&>(stream), buffers, fold(), buffer_of(out[0]));
+    }
+  }
+
+  std::optional<Tensors> decompose(Inputs in) const override {
+    static const Formula squares("norm", Result::floating, [](Expr x) { return x * x; });
+    static const Formula sizes("norm", Result::floating, [](Expr x) { return abs(x); });
+    static const Formula powers("norm", Result::floating, [](Expr x, Expr power) { return pow(abs(x), power); });
+    std::vector<Tensor> parts;
+    for (const Tensor& input : in) {
+      const Tensor x = input.detach();
+      Call terms = p == 2 ? squares.with(x) : p == 1 || std::isinf(p) ? sizes.with(x) : powers.with(x, p);
+      parts.push_back(terms.as(wide(x.dtype())).fold(fold(), Folded(name(), x.shape(), {}, false)).run());
+    }
+    return Tensors{std::isinf(p) ? max(stack(parts)) : sum(stack(parts))};
+  }
+};
+
+}  // namespace
+
+Tensor joint_power(Inputs tensors, double p) { return apply_all(std::make_shared<const JointPower>(p), tensors)[0]; }
+
+}  // namespace ferry

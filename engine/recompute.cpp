@@ -1,0 +1,258 @@
+// The first run is recorded as any other, so the tape has its usual shape, and hooks, grad() and higher orders need
+// nothing special. Afterwards its nodes give up the tensors that the run made. When backward first comes to one of
+// them, the function runs again, and the second run's nodes hand over what they saved.
+#include <ferry/autograd.h>
+#include <ferry/random.h>
+#include <ferry/recompute.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <unordered_set>
+#include <utility>
+
+#include "engine/history.h"
+#include "engine/interceptor.h"
+#include "engine/tape.h"
+
+namespace ferry {
+namespace {
+
+using List = std::vector<Tensor>;
+using Segment = std::function<List(const List&)>;
+using Nodes = std::vector<std::shared_ptr<Node>>;
+using detail::TensorImpl;
+
+constexpr const char* kCall = "checkpoint";
+
+/// Memory that the function used and did not make.
+struct Outside {
+  Tensor handle;  // if it was only read: it must be unchanged for the second run
+  std::uint64_t version = 0;
+  std::shared_ptr<Storage> before = {};  // if it was written: what it held, which the second run uses in its place
+};
+using Outsides = std::map<std::shared_ptr<Storage>, Outside>;
+
+/// Sorts the memory that the first run touches into its own and the rest.
+class FirstRun final : public Interceptor {
+ public:
+  explicit FirstRun(Outsides& outsides) : outsides_(outsides) {}
+
+  bool made(const Tensor& tensor) const { return made_.contains(impl(tensor).storage); }
+
+  void intercept(Tensors& inputs, Tensors& outputs, Writes writes) override {
+    for (const Tensor& input : inputs) {
+      if (!made(input)) note(input);
+    }
+    for (const Tensor& output : outputs) {
+      if (writes == Writes::fresh) made_.insert(impl(output).storage);
+      if (!made(output)) preserve(output);
+    }
+  }
+
+ private:
+  Outside& note(const Tensor& tensor) {
+    const TensorImpl& own = impl(tensor);
+    const bool has_base = own.base.defined() && impl(own.base).storage == own.storage;
+    return outsides_.try_emplace(own.storage, Outside{has_base ? own.base : tensor, own.storage->version()})
+        .first->second;
+  }
+
+  void preserve(const Tensor& target) {
+    Outside& outside = note(target);
+    if (outside.before != nullptr) return;
+    const std::shared_ptr<Storage>& storage = impl(target).storage;
+    const Layout whole = Layout::row_major({static_cast<int64_t>(storage->bytes() / itemsize(target.dtype()))});
+    outside = {.handle = {}, .before = impl(alias(target, whole).clone()).storage};
+  }
+
+  Outsides& outsides_;
+  std::set<std::weak_ptr<Storage>, std::owner_less<>> made_;
+};
+
+/// Turns the second run away from the memory that the first one wrote.
+class SecondRun final : public Interceptor {
+ public:
+  explicit SecondRun(const Outsides& outsides) : outsides_(outsides) {}
+
+  void intercept(Tensors& inputs, Tensors& outputs, Writes /*writes*/) override {
+    for (Tensor& input : inputs) redirect(input);
+    for (Tensor& output : outputs) redirect(output);
+  }
+
+ private:
+  void redirect(Tensor& tensor) const {
+    const TensorImpl& own = impl(tensor);
+    const auto found = outsides_.find(own.storage);
+    if (found == outsides_.end() || found->second.before == nullptr) return;
+    tensor = TensorImpl::make(found->second.before, own.layout, own.dtype, own.device);
+  }
+
+  const Outsides& outsides_;
+};
+
+/// A node's inputs, then its outputs.
+std::vector<Port*> ports_of(Node& node) {
+  std::vector<Port*> ports;
+  for (Port& port : node.inputs) ports.push_back(&port);
+  for (Port& port : node.outputs) ports.push_back(&port);
+  return ports;
+}
+
+/// Calls `segment`, and finds the nodes that it recorded for its outputs and that saved a tensor, in order.
+std::pair<List, Nodes> run_recorded(const Segment& segment, const List& inputs) {
+  const std::uint64_t start = Node().sequence;
+  List outputs = segment(inputs);
+  Nodes nodes;
+  std::unordered_set<const Node*> seen;
+  const auto visit = [&](const Edge& edge) {
+    if (edge.node != nullptr && edge.node->sequence > start && seen.insert(edge.node.get()).second)
+      nodes.push_back(edge.node);
+  };
+  for (const Tensor& output : outputs) {
+    if (output.defined()) visit(edge_of(output));
+  }
+  for (std::size_t next = 0; next < nodes.size();) {
+    const Node& node = *nodes[next++];
+    std::for_each(node.edges.begin(), node.edges.end(), visit);
+  }
+  std::erase_if(nodes, [](const std::shared_ptr<Node>& node) {
+    const std::vector<Port*> ports = ports_of(*node);
+    return std::none_of(ports.begin(), ports.end(), [](const Port* port) { return port->saved.defined(); });
+  });
+  std::sort(nodes.begin(), nodes.end(), [](const auto& a, const auto& b) { return a->sequence < b->sequence; });
+  return {std::move(outputs), std::move(nodes)};
+}
+
+/// All that it takes to run the function again.
+class Replay {
+ public:
+  Replay(Segment segment, const List& inputs) : segment_(std::move(segment)) {
+    // Handles of its own, with the history that the inputs have now: a write in the function changes that.
+    for (const Tensor& input : inputs) {
+      inputs_.push_back(input.defined() ? input.detach() : input);
+      if (input.defined()) impl(inputs_.back()).edge = edge_of(input);
+    }
+  }
+
+  Outsides& outsides() { return outsides_; }
+
+  /// Takes from `node` what the first run made, and says whether there was any. Call it for each node, in order.
+  bool empty_out(const std::shared_ptr<Node>& node, const FirstRun& run) {
+    Emptied& emptied = nodes_.emplace_back(Emptied{node, {}});
+    const std::vector<Port*> ports = ports_of(*node);
+    for (std::size_t i = 0; i < ports.size(); ++i) {
+      Tensor& saved = ports[i]->saved;
+      // One that has been overwritten stays, for backward to complain about.
+      if (!saved.defined() || !run.made(saved) || impl(saved).storage->version() != ports[i]->version) continue;
+      saved = Tensor();
+      emptied.ports.push_back(i);
+    }
+    return !emptied.ports.empty();
+  }
+
+  /// Lets go of the memory that nothing else can reach, and so neither can the second run.
+  void forget_temporaries() {
+    std::erase_if(outsides_, [](const auto& entry) {
+      const Tensor& handle = entry.second.handle;
+      return handle.defined() ? TensorImpl::handles(handle) == 1 && entry.first.use_count() == 2
+                              : entry.first.use_count() == 1;
+    });
+  }
+
+  void refill() {
+    if (refilled_) return;
+    if (!segment_) fail(kCall, "its second run failed in an earlier backward; run forward again");
+    check_outsides();
+    const Segment segment = std::exchange(segment_, nullptr);
+    const Outsides outsides = std::move(outsides_);
+    const List inputs = std::move(inputs_);
+    const Scoped same_modes(modes(), modes_);
+    const Scoped same_numbers(default_generator(), generator_);
+    SecondRun run(outsides);
+    const Nodes twins = run_recorded(segment, inputs).second;
+    if (twins.size() != nodes_.size()) fail_differently();
+    for (std::size_t i = 0; i < twins.size(); ++i) hand_over(*twins[i], nodes_[i]);
+    refilled_ = true;
+  }
+
+ private:
+  struct Emptied {
+    std::weak_ptr<Node> node;
+    std::vector<std::size_t> ports;
+  };
+
+  [[noreturn]] static void fail_differently() {
+    fail(kCall, "the function ran other ops in backward than in forward; do not change what it depends on, such as ",
+         "train() or requires_grad_(), between the two");
+  }
+
+  void check_outsides() const {
+    for (const auto& [storage, outside] : outsides_) {
+      const Tensor& read = outside.handle;
+      if (!read.defined() || (impl(read).storage == storage && storage->version() == outside.version)) continue;
+      fail(kCall, "a tensor that the function read (", read.dtype(), read.shape(), " on ", read.device(),
+           ") was changed before backward could run it again; write to a clone(), or after backward");
+    }
+  }
+
+  static void hand_over(Node& twin, const Emptied& emptied) {
+    const std::shared_ptr<Node> node = emptied.node.lock();
+    if (node == nullptr) return;
+    const std::vector<Port*> to = ports_of(*node), from = ports_of(twin);
+    if (twin.name() != node->name() || from.size() != to.size()) fail_differently();
+    for (const std::size_t i : emptied.ports) {
+      const Port &given = *from[i], &wanted = *to[i];
+      const bool alike = given.shape == wanted.shape && given.dtype == wanted.dtype && given.device == wanted.device;
+      if (!given.saved.defined() || !alike) fail_differently();
+      *to[i] = given;
+    }
+  }
+
+  Segment segment_;
+  List inputs_;
+  Modes modes_ = modes();
+  Generator generator_ = default_generator();
+  Outsides outsides_;
+  std::vector<Emptied> nodes_;
+  bool refilled_ = false;
+};
+
+/// Stands in for the op of a node that was emptied.
+struct Refilling final : Op {
+  Refilling(OpPointer op, std::shared_ptr<Replay> replay) : op(std::move(op)), replay(std::move(replay)) {}
+  OpPointer op;
+  std::shared_ptr<Replay> replay;
+
+  std::string_view name() const override { return op->name(); }
+  OpClass op_class() const override { return op->op_class(); }
+  Specs infer(Inputs inputs) const override { return op->infer(inputs); }
+  bool is_differentiable(std::size_t output) const override { return op->is_differentiable(output); }
+
+  Tensors backward(const Backward& pass) const override {
+    replay->refill();
+    return op->backward(pass);
+  }
+};
+
+}  // namespace
+
+List checkpoint(const Segment& function, const List& inputs) {
+  if (!function) fail(kCall, "the function is empty; pass one");
+  if (!is_grad_enabled()) return function(inputs);
+  const auto replay = std::make_shared<Replay>(function, inputs);
+  FirstRun run(replay->outsides());
+  auto [outputs, nodes] = run_recorded(function, inputs);
+  for (const std::shared_ptr<Node>& node : nodes) {
+    if (replay->empty_out(node, run)) node->op = std::make_shared<const Refilling>(node->op, replay);
+  }
+  replay->forget_temporaries();
+  return std::move(outputs);
+}
+
+Tensor checkpoint(const std::function<Tensor(const Tensor&)>& function, const Tensor& input) {
+  if (!function) fail(kCall, "the function is empty; pass one");
+  return checkpoint([function](const List& inputs) { return List{function(inputs[0])}; }, List{input})[0];
+}
+
+}  // namespace ferry

@@ -1,0 +1,53 @@
+// The first half of a norm over many dense buffers. The table of buffers travels in the kernel's parameters; each block
+// finds its own by binary search, and folds the squares or magnitudes of one chunk of it into one partial result.
+#pragma once
+
+#include "common.cuh"
+
+namespace ferry::device {
+
+template <class T, int Capacity>
+struct JointPowerJobs {
+  i64 count;
+  struct Job {
+    i64 first_block, size;
+    const T* data;
+  } at[Capacity];
+};
+
+template <class T, bool Largest, int Capacity, int Chunk>
+__global__ void __launch_bounds__(256)
+    joint_power(Wide<T>* partials, const __grid_constant__ JointPowerJobs<T, Capacity> jobs) {
+  using W = Wide<T>;
+  constexpr Fold kFold = Largest ? Fold::max : Fold::sum;
+  constexpr int kWidth = 16 / sizeof(T);
+  int low = 0;
+  for (int high = int(jobs.count); high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (jobs.at[middle].first_block <= blockIdx.x ? low : high) = middle;
+  }
+  const i64 begin = (blockIdx.x - jobs.at[low].first_block) * Chunk;
+  const T* data = jobs.at[low].data + begin;
+  const int size = int(minimum(i64(Chunk), jobs.at[low].size - begin));
+  const bool aligned = reinterpret_cast<u64>(data) % 16 == 0;
+
+  // A thread takes the same elements whether or not it can load them at once, so the bits do not depend on the address.
+  W total = 0;
+#pragma unroll 4
+  for (int at = threadIdx.x * kWidth; at < size; at += 256 * kWidth) {
+    W values[kWidth];
+    if (aligned && at + kWidth <= size) {
+      load<kWidth>(data + at, values);
+    } else {
+#pragma unroll
+      for (int v = 0; v < kWidth; ++v) values[v] = at + v < size ? convert<W>(data[at + v]) : W(0);
+    }
+#pragma unroll
+    for (int v = 0; v < kWidth; ++v)
+      total = fold<kFold>(total, Largest ? scalar::abs(values[v]) : values[v] * values[v]);
+  }
+  total = fold_row<kFold>(total);
+  if (threadIdx.x == 0) partials[blockIdx.x] = total;
+}
+
+}  // namespace ferry::device

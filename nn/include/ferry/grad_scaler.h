@@ -1,0 +1,67 @@
+#pragma once
+
+#include <ferry/optim.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace ferry {
+
+struct GradScalerOptions {
+  double init_scale = 65536;
+  double growth_factor = 2;
+  double backoff_factor = 0.5;
+  std::int64_t growth_interval = 2000;
+  bool enabled = true;  // if not, losses pass through and every step is taken
+};
+
+/// Loss scaling, which keeps small f16 gradients from becoming zero:
+///
+///   scaler.scale(loss).backward();
+///   scaler.step(optimizer);
+///   scaler.update();
+///
+/// The scale lives on the loss's device, and so does the decision to skip a step: the host never waits.
+class GradScaler {
+ public:
+  explicit GradScaler(const GradScalerOptions& options = {});
+  GradScaler(GradScaler&&) = default;
+  GradScaler& operator=(GradScaler&&) = default;
+  ~GradScaler() = default;
+
+  [[nodiscard]] Tensor scale(const Tensor& loss);
+
+  /// Divides the gradients by the scale, as clipping needs. Without this, `step` does it.
+  void unscale_(const optim::Optimizer& optimizer);
+
+  /// Takes the optimizer's step, unless one of its gradients is infinite or NaN.
+  void step(optim::Optimizer& optimizer);
+
+  /// Once, after all optimizers: lowers the scale if one skipped, and raises it after `growth_interval` good steps.
+  void update();
+
+  /// Waits for the device.
+  double get_scale() const;
+
+  StateDict state_dict() const;
+
+  /// If it throws, nothing has changed.
+  void load_state_dict(const StateDict& state);
+
+ private:
+  /// An optimizer whose gradients have been unscaled since the last update.
+  struct Unscaled {
+    const optim::Optimizer* optimizer;
+    Tensor overflowed;
+    bool stepped;
+  };
+
+  Unscaled* find(const optim::Optimizer& optimizer);
+
+  GradScalerOptions options_;
+  Tensor scale_, good_steps_;
+  bool placed_ = false;
+  std::vector<Unscaled> unscaled_;
+};
+
+}  // namespace ferry

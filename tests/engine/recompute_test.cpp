@@ -1,0 +1,98 @@
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+namespace {
+
+using Layer = std::function<Tensor(const Tensor&)>;
+
+/// Its result depends on a buffer that it also writes, as with spectral norm.
+struct Block : nn::Module {
+  nn::Linear first{6, 12}, last{12, 6};
+  nn::Buffer level = ones({12});
+  FERRY_MEMBERS(first, last, level)
+
+  Tensor forward(const Tensor& x) {
+    const Tensor hidden = dropout(gelu(first(x)), 0.3);
+    level += mean(abs(hidden.detach()), 0);
+    return x + last(tanh(hidden / level.clone()));
+  }
+};
+
+}  // namespace
+
+DEVICE_TEST("a checkpointed model has the plain one's bits: dropout, autocast, buffers, nesting", "[recompute]") {
+  const auto train = [&](const std::function<Tensor(const Layer&, const Tensor&)>& call) {
+    manual_seed(3);
+    Block block;
+    block.to(device);
+    Tensor x = randn({5, 6}, {.device = device});  // it needs no gradient: only the closed-over weights do
+    {
+      const Autocast autocast(bf16);
+      for (int i = 0; i < 3; ++i) x = call([&](const Tensor& in) { return block(in); }, x);
+    }
+    (void)rand({1});
+    sum(square(x)).backward();
+    return List{x, block.first.weight.grad(), block.last.bias.grad(), block.level, rand({4})};
+  };
+  const auto once = [](const Layer& layer, const Tensor& x) { return checkpoint(layer, x); };
+  const auto nested = [&](const Layer& layer, const Tensor& x) {
+    return checkpoint([=](const Tensor& in) { return sin(once(layer, cos(in))); }, x);
+  };
+  const List got = train(once), wanted = train([](const Layer&layer, const Tensor&x) { return layer(x); });
+  const List got_nested = train(nested);
+  const List wanted_nested = train([](const Layer& layer, const Tensor& x) { return sin(layer(cos(x))); });
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    CHECK(matches(got[i], wanted[i], 0));
+    CHECK(matches(got_nested[i], wanted_nested[i], 0));
+  }
+}
+
+DEVICE_TEST("checkpoint frees the activations, and runs its function once more", "[recompute]") {
+  constexpr std::size_t kBytes = 4 << 14;
+  const Tensor x = ones({1 << 14}, {f32, device, true});
+  int runs = 0;
+  const Layer chain = [&](Tensor y) {
+    ++runs;
+    for (int i = 0; i < 10; ++i) y = sin(y);
+    return y;
+  };
+  const std::size_t before = memory_stats(device).live_bytes;
+  const Tensor y = checkpoint(chain, x);
+  CHECK(memory_stats(device).live_bytes - before == kBytes);
+  sum(y).backward({.retain_graph = true});
+  sum(y).backward();
+  CHECK(runs == 2);
+  CHECK(memory_stats(device).live_bytes - before == 2 * kBytes);
+  CHECK(matches(x.grad(), 2 * grad(sum(chain(x)), x)));
+  CHECK_ERROR(sum(y).backward(), "earlier backward");
+}
+
+DEVICE_TEST("checkpoint has second derivatives, across devices and through writes in place", "[recompute]") {
+  const auto function = [&](const List& in) {
+    const Tensor closed = exp(in[1]);
+    const List out = checkpoint(
+        [&, closed](const List& x) {
+          x[0] *= closed;
+          return List{tanh(sin(x[0]).to(devices[1])), square(cos(x[0])), argmax(x[0])};
+        },
+        {in[0] * 2});
+    return out[0].to(device) * out[1];
+  };
+  const Options on{f64, device, true};
+  CHECK(gradcheck(function, {randn({3}, on), randn({3}, on)}, {.order = 2}).ok);
+}
+
+TEST_CASE("checkpoint refuses to rerun a function that would give other values", "[recompute]") {
+  const Tensor x = ones({2}, {.requires_grad = true}), shift = ones({2});
+  const Tensor shifted = sum(checkpoint([&](const Tensor& in) { return sin(in + shift); }, x));
+  shift += 1;
+  CHECK_ERROR(shifted.backward(), "checkpoint", "was changed");
+
+  bool flag = true;
+  const Tensor fickle = sum(checkpoint([&](const Tensor& in) { return flag ? sin(in + 1) : cos(in + 1); }, x));
+  flag = false;
+  CHECK_ERROR(fickle.backward(), "checkpoint", "other ops");
+  CHECK_FALSE(x.grad().defined());
+}
