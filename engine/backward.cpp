@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "engine/history.h"
+#include "engine/joint.h"
 #include "engine/tape.h"
 
 namespace ferry {
@@ -23,31 +24,43 @@ class Pass {
  public:
   /// With `targets`, only the way to them is walked and their gradients are kept; without, leaves accumulate.
   Pass(std::string_view call, std::span<const Tensor> outputs, std::span<const Tensor> gradients,
-       std::span<const Tensor> targets)
-      : call_(call), accumulates_(targets.empty()) {
+       std::span<const Tensor> targets, bool retain_graph)
+      : call_(call), accumulates_(targets.empty()), retain_graph_(retain_graph) {
     if (!gradients.empty() && gradients.size() != outputs.size()) {
       fail(call, gradients.size(), " gradients were given for ", outputs.size(), " outputs; give one for each");
     }
-    for (const Tensor& output : outputs) roots_.push_back(checked_edge(output, "the output"));
-    for (std::shared_ptr<Node>& node : reachable(roots_))
-      steps_.push_back({.sequence = node->sequence, .node = std::move(node)});
+    for (const Tensor& output : outputs) {
+      check_defined(call_, output);
+      if (output.requires_grad()) roots_.push_back(edge_of(output));
+    }
+    for (std::shared_ptr<Node>& node : reachable_jointly(roots_, retain_graph))
+      steps_.push_back({.sequence = node->sequence, .peers = peers_of(*node), .node = std::move(node)});
+    // A process whose own loss is a constant still has a part in the other processes' gradients.
+    if (std::none_of(steps_.begin(), steps_.end(), [](const Step& step) { return step.peers != nullptr; })) {
+      for (const Tensor& output : outputs) checked_edge(output, "the output");
+    }
     for (const Tensor& target : targets) {
       if (Step* step = find(checked_edge(target, "an input"))) step->is_target = true;
     }
     plan();
-    for (std::size_t i = 0; i < outputs.size(); ++i) seed(outputs[i], gradients.empty() ? Tensor() : gradients[i]);
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i].requires_grad()) seed(outputs[i], gradients.empty() ? Tensor() : gradients[i]);
+    }
   }
 
-  void run(bool retain_graph) {
+  void run() {
+    for (const Step& step : steps_) {
+      if (step.peers != nullptr && step.runs && !retain_graph_) close_joint(*step.node);
+    }
     for (Step& step : steps_) {
       if (!step.wanted || step.done) continue;
       finish_gradients(step);
       if (step.runs) differentiate(step);
-      if (step.runs && !retain_graph) step.node->release();
+      if (step.runs && !retain_graph_) step.node->release();
       if (!step.is_target) step.grads.clear();
     }
     // Even if it saved nothing: a second backward of one loss would silently double the gradients.
-    for (const Edge& root : roots_) root.node->spent = root.node->spent || (!retain_graph && root.node->op != nullptr);
+    for (const Edge& root : roots_) root.node->spent = root.node->spent || (!retain_graph_ && root.node->op != nullptr);
   }
 
   bool reaches(const Tensor& target) { return find(edge_of(target)) != nullptr; }
@@ -62,6 +75,7 @@ class Pass {
  private:
   struct Step {
     std::uint64_t sequence = 0;
+    std::shared_ptr<const Peers> peers;  // null unless other processes share the node
     std::shared_ptr<Node> node;
     Tensors grads = {};  // for each output
     int awaited = 0;     // edges that have yet to deliver
@@ -94,6 +108,7 @@ class Pass {
         ++source->awaited;
         step->runs = true;
       }
+      if (step->peers != nullptr) step->runs = step->peers->any("the plan of backward", step->runs);
       step->wanted = step->runs || step->is_target || (accumulates_ && node.leaf != nullptr && !node.leaf->frozen);
       if (step->wanted) step->grads.resize(node.outputs.size());
       if (!step->runs) continue;
@@ -133,7 +148,8 @@ class Pass {
       sources.push_back(find(edge));
       needs.push_back(sources.back() != nullptr && sources.back()->wanted);
     }
-    if (std::any_of(step.grads.begin(), step.grads.end(), [](const Tensor& grad) { return grad.defined(); })) {
+    const auto defined = [](const Tensor& grad) { return grad.defined(); };
+    if (step.peers != nullptr || std::any_of(step.grads.begin(), step.grads.end(), defined)) {
       const Scoped running(modes().in_backward_of, node.name());
       Tensors grads = node.op->backward(Backward(step.node, needs, step.grads));
       for (std::size_t i = 0; i < grads.size(); ++i) {
@@ -177,7 +193,7 @@ class Pass {
   }
 
   std::string_view call_;
-  bool accumulates_;
+  bool accumulates_, retain_graph_;
   SmallVector<Edge, 1> roots_;
   std::vector<Step> steps_;  // the latest first
 };
@@ -185,7 +201,7 @@ class Pass {
 void run_backward(std::span<const Tensor> outputs, std::span<const Tensor> gradients, BackwardOptions options) {
   const NoGrad no_grad;
   const Scoped exact(modes().autocast, std::nullopt);
-  Pass("backward", outputs, gradients, {}).run(options.retain_graph);
+  Pass("backward", outputs, gradients, {}, options.retain_graph).run();
 }
 
 }  // namespace
@@ -205,12 +221,12 @@ std::vector<Tensor> grad(const std::vector<Tensor>& outputs, const std::vector<T
   if (inputs.empty()) return {};
   const GradMode recording(options.create_graph);
   const Scoped exact(modes().autocast, std::nullopt);
-  Pass pass("grad", outputs, options.grad_outputs, inputs);
+  Pass pass("grad", outputs, options.grad_outputs, inputs, options.retain_graph || options.create_graph);
   for (std::size_t i = 0; i < inputs.size() && !options.allow_unused; ++i) {
     if (pass.reaches(inputs[i])) continue;
     fail("grad", "the outputs do not depend on input ", i, "; leave it out, or pass {.allow_unused = true}");
   }
-  pass.run(options.retain_graph || options.create_graph);
+  pass.run();
   std::vector<Tensor> gradients;
   gradients.reserve(inputs.size());
   for (const Tensor& input : inputs) gradients.push_back(pass.gradient_of(input));

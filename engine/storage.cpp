@@ -1,6 +1,7 @@
 #include "engine/storage.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "engine/tensor_impl.h"
 
@@ -67,7 +68,9 @@ void run_fenced(kernels::Stream& stream, std::span<const Tensor> reads, std::spa
     for_each_storage([&](Storage& storage, Use use) { storage.leave_fence(stream, done, use); });
   };
   try {
-    const kernels::PeerAccess fenced;
+    std::optional<kernels::PeerAccess> fenced;
+    const auto is_peer = [&](const kernels::Backend* backend) { return backend != &stream.backend(); };
+    if (std::any_of(joined.begin(), joined.end(), is_peer)) fenced.emplace();
     launch();
   } catch (...) {
     leave_fences();  // part of the work may have been queued

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "kernels/cuda/faults.h"
 #include "kernels/index.h"
 #include "kernels/map.h"
 #include "kernels/settings.h"
@@ -118,6 +119,7 @@ void Gpu::return_event(CUevent event) noexcept {
 }
 
 void Gpu::throw_reported() {
+  throw_posted_fault(*this);
   const std::lock_guard lock(mutex_);
   if (report_->call == nullptr) return;
   const device::Report report = std::exchange(*report_, {});

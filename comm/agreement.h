@@ -1,0 +1,39 @@
+// Before any data moves, the processes of a group tell one another what they are about to do. All then know the same
+// things, so either all go on or all throw, and the group stays usable.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/group_state.h"
+#include "engine/tensor_impl.h"
+
+namespace ferry::comm {
+
+struct Statement {
+  std::string call = {};            // with its arguments other than tensors; all processes must say the same
+  std::string given = {};           // its tensors, for messages
+  std::string problem = {};         // what this process alone can see to be wrong, with the fix
+  std::vector<int64_t> facts = {};  // what the others need to know
+};
+
+/// What the processes of `group` say, in the order of `group.processes`. Throws in the name of `call` if their calls
+/// differ or one has a problem.
+std::vector<Statement> agree(std::string_view call, const GroupState& group, const Statement& own);
+
+/// The place in that order of the process that owns `rank`.
+std::size_t speaker_for(const GroupState& group, int rank);
+
+/// "rank 0: all_reduce(sum) of f32[6]; rank 1: all_reduce(sum) of f32[4]"
+std::string each_call(const GroupState& group, const std::vector<Statement>& statements);
+
+/// Makes the node that made `output` a joint of the group's processes (see engine/joint.h). It stays open until a
+/// backward pass takes it, or until `agree` finds that no process can reach it any longer.
+void share_node(GroupState& group, const Tensor& output);
+
+/// Agrees on `call` until no more joints of these processes can be closed.
+void settle(std::string_view call, const GroupState& group);
+
+}  // namespace ferry::comm

@@ -1,0 +1,126 @@
+// The public collectives: each names its sources, its targets, and the dims that it cuts and joins.
+#include <algorithm>
+
+#include "comm/agreement.h"
+#include "comm/collective.h"
+#include "comm/request.h"
+
+namespace ferry::comm {
+namespace {
+
+using List = std::vector<Tensor>;
+
+Ranks everyone(const Group& group) { return {0, group.size()}; }
+
+/// `x` as the inputs of a call whose only source is `root`.
+Inputs if_owned(const Tensor& x, const Group& group, int root) {
+  return {&x, count_owned(GroupState::of(group), {root})};
+}
+
+/// The group behind a call that names devices: those, and after them the root's unless it is among them.
+struct Star {
+  Group group;
+  Ranks root, rays;
+};
+
+Star star_of(const char* call, const Device& root, std::vector<Device> devices) {
+  if (devices.empty()) fail(call, "the list is empty; it needs at least one entry");
+  const Ranks rays{0, static_cast<int>(devices.size())};
+  const auto place = static_cast<int>(std::find(devices.begin(), devices.end(), root) - devices.begin());
+  if (place == rays.count) devices.push_back(root);
+  return {Group(devices), {place}, rays};
+}
+
+List spread(const char* call, const Tensor& x, const std::vector<Device>& devices, std::optional<int64_t> dim) {
+  check_defined(call, x);
+  const Star star = star_of(call, x.device(), devices);
+  return perform(star.group, {call, star.root, star.rays, dim}, {&x, 1});
+}
+
+Tensor collect(const char* call, const List& parts, const Device& destination, std::optional<int64_t> dim) {
+  std::vector<Device> devices;
+  devices.reserve(parts.size() + 1);
+  for (const Tensor& part : parts) {
+    check_defined(call, part);
+    devices.push_back(part.device());
+  }
+  const Star star = star_of(call, destination, std::move(devices));
+  return std::move(perform(star.group, {call, star.rays, star.root, std::nullopt, dim}, parts)[0]);
+}
+
+/// A send is a collective of the two ranks alone, in a group that serves both directions.
+Tensor hand_over(const char* call, const Tensor& x, const Group& group, int from, int to) {
+  if (from == to || std::min(from, to) < 0 || std::max(from, to) >= group.size()) {
+    fail(call, "it goes from rank ", from, " to rank ", to, "; name two different ranks from 0 to ", group.size() - 1);
+  }
+  const Group pair = group.subgroup({std::min(from, to), std::max(from, to)});
+  const int source = from < to ? 0 : 1;
+  return perform(pair, {call, {source}, {1 - source}}, if_owned(x, pair, source))[0];
+}
+
+}  // namespace
+
+List broadcast(const Tensor& x, const std::vector<Device>& devices) {
+  return spread("broadcast", x, devices, std::nullopt);
+}
+
+List scatter(const Tensor& x, const std::vector<Device>& devices, int64_t dim) {
+  return spread("scatter", x, devices, dim);
+}
+
+Tensor gather(const List& pieces, const Device& destination, int64_t dim) {
+  return collect("gather", pieces, destination, dim);
+}
+
+Tensor reduce_add(const List& parts, const Device& destination) {
+  return collect("reduce_add", parts, destination, std::nullopt);
+}
+
+List broadcast(const Tensor& x, const Group& group, int root) {
+  return perform(group, {"broadcast", {root}, everyone(group)}, if_owned(x, group, root));
+}
+
+List scatter(const Tensor& x, const Group& group, int64_t dim, int root) {
+  return perform(group, {"scatter", {root}, everyone(group), dim}, if_owned(x, group, root));
+}
+
+Tensor gather(const List& pieces, const Group& group, int64_t dim, int root) {
+  return perform(group, {"gather", everyone(group), {root}, std::nullopt, dim}, pieces)[0];
+}
+
+Tensor reduce_add(const List& parts, const Group& group, int root) {
+  return perform(group, {"reduce_add", everyone(group), {root}}, parts)[0];
+}
+
+List all_reduce(const List& parts, const Group& group, Reduce reduce) {
+  return perform(group, {"all_reduce", everyone(group), everyone(group), std::nullopt, std::nullopt, reduce}, parts);
+}
+
+List all_gather(const List& pieces, const Group& group, int64_t dim) {
+  return perform(group, {"all_gather", everyone(group), everyone(group), std::nullopt, dim}, pieces);
+}
+
+List reduce_scatter(const List& parts, const Group& group, int64_t dim, Reduce reduce) {
+  return perform(group, {"reduce_scatter", everyone(group), everyone(group), dim, std::nullopt, reduce}, parts);
+}
+
+List all_to_all(const List& parts, const Group& group, int64_t split_dim, int64_t cat_dim) {
+  return perform(group, {"all_to_all", everyone(group), everyone(group), split_dim, cat_dim}, parts);
+}
+
+Tensor send(const Tensor& x, const Group& group, int from, int to) { return hand_over("send", x, group, from, to); }
+
+Tensor receive(const Group& group, int from, int to) {
+  if (count_owned(GroupState::of(group), {from}) > 0) {
+    fail("receive", "this process owns rank ", from,
+         ", the sender; call send, which returns the tensor if it owns rank ", to, " too");
+  }
+  return hand_over("receive", {}, group, from, to);
+}
+
+void barrier(const Group& group) {
+  for (const Device& device : group.devices()) synchronize(device);
+  settle("barrier", GroupState::of(group));
+}
+
+}  // namespace ferry::comm

@@ -1,0 +1,113 @@
+#include "comm/collective.h"
+
+#include <ferry/create.h>
+#include <ferry/ops.h>
+
+#include <algorithm>
+
+#include "comm/agreement.h"
+#include "comm/transport.h"
+#include "engine/tape.h"
+
+namespace ferry::comm {
+namespace {
+
+Tensor folded(const std::vector<Tensor>& pieces, Fold fold) {
+  const Tensor layers = stack(pieces);
+  return fold == Fold::min ? min(layers, 0) : fold == Fold::max ? max(layers, 0) : sum(layers, 0);
+}
+
+}  // namespace
+
+std::size_t count_owned(const GroupState& group, Ranks ranks) {
+  return std::count_if(group.ranks.begin(), group.ranks.end(), [&](int rank) { return ranks.has(rank); });
+}
+
+bool is_recorded(Inputs inputs) {
+  return modes().grad && std::any_of(inputs.begin(), inputs.end(), [](const Tensor& x) { return x.requires_grad(); });
+}
+
+Specs Collective::infer(Inputs inputs) const {
+  const GroupState& group = GroupState::of(group_);
+  const bool keeps_order = group.transport->writes_any_layout() && !pattern_.cut && !pattern_.join;
+  Specs specs;
+  for (const int rank : group.ranks) {
+    if (!pattern_.targets.has(rank)) continue;
+    specs.push_back({keeps_order ? impl(inputs[0]).layout.packed()
+                                 : Layout::row_major(pattern_.result_shape(rank - pattern_.targets.first)),
+                     pattern_.dtype, group.members[rank].device});
+  }
+  if (specs.empty()) specs.push_back({Layout::row_major({}), pattern_.dtype, group.devices.front()});
+  return specs;
+}
+
+void Collective::run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const {
+  const GroupState& group = GroupState::of(group_);
+  const std::size_t results = count_owned(group, pattern_.targets);
+  if (results == 0) kernels::fill(stream, kernels::Source::of(0), buffer_of(outputs[0]));
+  group.transport->run(pattern_, inputs.first(count_owned(group, pattern_.sources)), outputs.first(results));
+}
+
+Tensors Collective::backward(const Backward& pass) const {
+  const GroupState& group = GroupState::of(group_);
+  Tensors gradients;
+  for (std::size_t i = 0, n = count_owned(group, pattern_.targets); i < n; ++i) {
+    gradients.push_back(pass.grad_or_zeros(i));
+  }
+  Pattern transposed = pattern_.transposed();
+  bool recorded = is_recorded(gradients);
+  if (group.job != nullptr) {
+    const Statement own{.call = concat("backward of ", name(), modes().grad ? " with create_graph" : ""),
+                        .facts = {recorded, modes().deterministic}};
+    for (const Statement& said : agree("backward", group, own)) {
+      recorded = recorded || said.facts[0] != 0;
+      transposed.exact = transposed.exact || said.facts[1] != 0;
+    }
+  } else {
+    transposed.exact = transposed.exact || modes().deterministic;
+  }
+  const std::vector<Tensor> results = apply_collective(group_, std::move(transposed), gradients, recorded);
+  return {results.data(), results.data() + count_owned(group, pattern_.sources)};
+}
+
+bool Collective::kernel_accepts(Inputs /*inputs*/) const { return GroupState::of(group_).transport->is_usable(); }
+
+std::optional<Tensors> Collective::decompose(Inputs inputs) const {
+  const GroupState& group = GroupState::of(group_);
+  if (group.job != nullptr) return std::nullopt;
+  const auto& cut = pattern_.cut;
+  std::vector<std::vector<Tensor>> offered;
+  for (int source = 0; source < pattern_.sources.count; ++source) {
+    offered.push_back(cut ? split(inputs[source], cut->lengths(source), static_cast<int64_t>(cut->dim))
+                          : std::vector{inputs[source]});
+  }
+  Tensors results;
+  for (int target = 0; target < pattern_.targets.count; ++target) {
+    const Device& device = group.members[pattern_.targets.first + target].device;
+    std::vector<Tensor> pieces;
+    pieces.reserve(offered.size());
+    for (const std::vector<Tensor>& offer : offered) pieces.push_back(offer[cut ? target : 0].to(device));
+    const Tensor result = pattern_.join                  ? cat(pieces, static_cast<int64_t>(pattern_.join->dim))
+                          : pattern_.folds()             ? folded(pieces, pattern_.fold)
+                          : inputs[0].device() == device ? pieces[0].clone()
+                                                         : pieces[0];
+    results.push_back((pattern_.divisor == 1 ? result : result / pattern_.divisor).to(pattern_.dtype));
+  }
+  return results;
+}
+
+std::vector<Tensor> apply_collective(const Group& group, Pattern pattern, Inputs inputs, bool recorded) {
+  const auto op = std::make_shared<const Collective>(group, std::move(pattern));
+  GroupState& state = GroupState::of(group);
+  Tensors anchored;
+  if (recorded && !is_recorded(inputs)) {
+    anchored = {inputs.begin(), inputs.end()};
+    anchored.push_back(empty({0}, {.device = state.devices.front(), .requires_grad = true}));
+    inputs = anchored;
+  }
+  Tensors outputs = apply_all(op, inputs);
+  if (recorded && state.job != nullptr) share_node(state, outputs[0]);
+  return {std::make_move_iterator(outputs.begin()), std::make_move_iterator(outputs.end())};
+}
+
+}  // namespace ferry::comm

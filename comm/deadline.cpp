@@ -1,0 +1,50 @@
+#include "comm/deadline.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "kernels/fail.h"
+
+namespace ferry::comm {
+namespace {
+
+std::atomic<double> timeout_seconds{600};
+
+}  // namespace
+
+void set_timeout(double seconds) {
+  if (!(seconds > 0)) fail("set_timeout", "the timeout is ", seconds, " seconds; pass a positive number");
+  timeout_seconds = seconds;
+}
+
+double timeout() { return timeout_seconds; }
+
+bool Deadline::pause() const {
+  constexpr double kSpin = 1e-3;  // ranks in step meet well within this, and a sleep would cost them more than the wait
+  const double waited = elapsed();
+  if (waited < kSpin) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  return waited <= seconds_;
+}
+
+Alarm::Alarm(std::string waiting, double seconds)
+    : watcher_([done = done_.get_future(), waiting = std::move(waiting), seconds] {
+        constexpr double kYear = 3e7;  // an infinite timeout must not overflow the clock
+        if (done.wait_for(std::chrono::duration<double>(std::min(seconds, kYear))) == std::future_status::ready) return;
+        std::fprintf(stderr, "ferry: gave up after %g s of %s\n", seconds, waiting.c_str());
+        std::fflush(stdout);
+        std::_Exit(EXIT_FAILURE);
+      }) {}
+
+Alarm::~Alarm() {
+  done_.set_value();
+  watcher_.join();
+}
+
+}  // namespace ferry::comm

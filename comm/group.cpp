@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <ostream>
+#include <set>
+
+#include "comm/job.h"
+#include "comm/transport.h"
+
+namespace ferry::comm {
+namespace {
+
+void use(GroupState& group, TransportKind kind, std::string reason) {
+  group.transport = kind == TransportKind::nccl  ? make_nccl(group)
+                    : kind == TransportKind::mpi ? make_mpi(group)
+                                                 : make_copies(group);
+  group.kind = kind;
+  group.reason = std::move(reason);
+}
+
+void choose_transport(GroupState& group) {
+  const auto gpus = std::count_if(group.members.begin(), group.members.end(),
+                                  [](const Member& member) { return member.device.is_cuda(); });
+  if (group.job != nullptr) {
+    if (gpus == 0) return use(group, TransportKind::mpi, "the ranks are CPUs in several processes");
+    if (gpus == group.size()) return use(group, TransportKind::nccl, "the ranks are GPUs in several processes");
+    fail("Group", gpus, " of the ", group.size(), " ranks are on a GPU; across processes all must be, or none, so ",
+         "pass the same kind of device to each world()");
+  }
+  if (const auto wanted = group.options.transport) {
+    if (*wanted == TransportKind::mpi) fail("Group", "MPI is for ranks in several processes; use comm::world()");
+    if (*wanted == TransportKind::nccl && gpus < group.size()) {
+      fail("Group", "NCCL was asked for, but only ", gpus, " of the ", group.size(),
+           " devices are GPUs; leave the transport unset");
+    }
+    return use(group, *wanted, "it was asked for");
+  }
+  if (group.size() == 1) return use(group, TransportKind::copies, "there is one rank");
+  if (gpus < group.size()) return use(group, TransportKind::copies, "not all of the devices are GPUs");
+  try {
+    if (are_distinct_gpus(group.devices)) return use(group, TransportKind::nccl, "the GPUs are distinct");
+    use(group, TransportKind::copies, "some of the devices share a GPU, which NCCL refuses");
+  } catch (const Error& missing) {
+    use(group, TransportKind::copies, missing.what());
+  }
+}
+
+/// FNV-1a, which unlike std::hash is the same in every process.
+std::uint64_t hash_of(const std::vector<int>& values) {
+  std::uint64_t hash = 0xCBF29CE484222325;
+  for (const int value : values) hash = (hash ^ static_cast<std::uint32_t>(value)) * 0x100000001B3;
+  return hash;
+}
+
+std::unique_ptr<GroupState> make_group(Job* job, std::vector<Member> members, const GroupOptions& options) {
+  auto group = std::make_unique<GroupState>();
+  group->members = std::move(members);
+  group->job = job;
+  group->options = options;
+  std::set<int> processes;
+  for (int rank = 0; rank < group->size(); ++rank) {
+    processes.insert(group->members[rank].process);
+    if (!group->owns(rank)) continue;
+    group->ranks.push_back(rank);
+    group->devices.push_back(group->members[rank].device);
+    backend_of(group->devices.back());  // throws if there is no such device
+  }
+  group->processes.assign(processes.begin(), processes.end());
+  choose_transport(*group);
+  return group;
+}
+
+std::vector<Member> members_on(const std::vector<Device>& devices) {
+  if (devices.empty()) fail("Group", "the list of devices is empty; name at least one");
+  std::vector<Member> members;
+  members.reserve(devices.size());
+  for (const Device& device : devices) members.push_back({.device = device});
+  return members;
+}
+
+const GroupState& with_one_rank(const char* call, const GroupState& group) {
+  if (group.ranks.size() == 1) return group;
+  fail(call, "this process owns ", group.ranks.size(), " of the group's ", group.size(), " ranks; use ", call, "s()");
+}
+
+}  // namespace
+
+bool GroupState::owns(int rank) const { return job == nullptr || members[rank].process == job->process(); }
+
+Group GroupState::intern(Job* job, std::vector<Member> members, const GroupOptions& options) {
+  const auto is_here = [&](const Member& member) { return member.process == job->process(); };
+  if (job != nullptr && std::all_of(members.begin(), members.end(), is_here)) {
+    job = nullptr;
+    for (Member& member : members) member.process = 0;
+  }
+  std::pair<Job*, std::vector<int>> key(job, {options.transport ? static_cast<int>(*options.transport) : -1});
+  key.second.reserve(1 + 3 * members.size());
+  for (const auto& [process, device] : members) {
+    key.second.insert(key.second.end(), {process, device.is_cuda(), device.index()});
+  }
+
+  static auto& mutex = immortal<std::mutex>();
+  static auto& groups = immortal<std::map<decltype(key), std::unique_ptr<GroupState>>>();
+  const std::lock_guard lock(mutex);
+  auto found = groups.find(key);
+  if (found == groups.end()) {
+    found = groups.emplace(key, make_group(job, std::move(members), options)).first;
+    found->second->identity = hash_of(key.second);
+  }
+  return Group(found->second.get());
+}
+
+Group::Group(const std::vector<Device>& devices, const GroupOptions& options)
+    : Group(GroupState::intern(nullptr, members_on(devices), options)) {}
+
+int Group::size() const { return state_->size(); }
+const std::vector<int>& Group::ranks() const { return state_->ranks; }
+const std::vector<Device>& Group::devices() const { return state_->devices; }
+int Group::rank() const { return with_one_rank("rank", *state_).ranks[0]; }
+Device Group::device() const { return with_one_rank("device", *state_).devices[0]; }
+TransportKind Group::transport() const { return state_->kind; }
+
+Group Group::subgroup(const std::vector<int>& ranks) const {
+  if (ranks.empty()) fail("subgroup", "the list of ranks is empty; name at least one");
+  std::vector<Member> members;
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= size() || std::count(ranks.begin(), ranks.end(), rank) > 1) {
+      fail("subgroup", "rank ", rank, " is repeated or not in a group of ", size(), "; name each once, from 0 to ",
+           size() - 1);
+    }
+    members.push_back(state_->members[rank]);
+  }
+  return GroupState::intern(state_->job, std::move(members), state_->options);
+}
+
+std::ostream& operator<<(std::ostream& out, const Group& group) {
+  const GroupState& state = GroupState::of(group);
+  return out << concat(state.size(), state.size() == 1 ? " rank in " : " ranks in ", state.processes.size(),
+                       state.processes.size() == 1 ? " process" : " processes", ", over ", state.transport->name(),
+                       ": ", state.reason);
+}
+
+}  // namespace ferry::comm

@@ -1,0 +1,62 @@
+// Every collective is one pattern. Each source hands each target a piece: its whole tensor, or a cut of it. Each target
+// joins its pieces along a dim, or folds them. Swapping the two sides gives the transpose, which is the derivative.
+//
+//   sources -> targets   whole, folded   cut              joined       cut and joined
+//   one -> all           broadcast       scatter
+//   all -> one           reduce_add                       gather
+//   all -> all           all_reduce      reduce_scatter   all_gather   all_to_all
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "kernels/map.h"
+
+namespace ferry::comm {
+
+using kernels::Buffer;
+using kernels::Fold;
+using std::int64_t;
+using Buffers = SmallVector<Buffer, 8>;
+
+/// Consecutive ranks of a group.
+struct Ranks {
+  int first = 0, count = 1;
+
+  bool has(int rank) const { return rank >= first && rank - first < count; }
+};
+
+/// How the tensors of one side are divided among the ranks of the other.
+struct Division {
+  std::size_t dim = 0;
+  std::vector<Shape> rows;  // the pieces' lengths, for each rank of this side; a single row serves them all
+
+  const Shape& lengths(int index) const { return rows[rows.size() == 1 ? 0 : index]; }
+  bool is_even() const;
+};
+
+/// `length` in `count` pieces, of which the first take the remainder.
+Shape even_lengths(int64_t length, int count);
+
+/// Its functions number sources and targets from 0, each within its own side.
+struct Pattern {
+  Ranks sources = {}, targets = {};
+  DType dtype = f32;
+  Shape shape = {};  // of a piece, but for the dims that are cut or joined
+  std::optional<Division> cut = {}, join = {};
+  Fold fold = Fold::sum;
+  int divisor = 1;
+  bool exact = false;  // whether the order of folding must be that of the ranks
+
+  bool folds() const { return !join && sources.count > 1; }
+  std::string_view name() const;
+  Shape piece_shape(int source, int target) const;
+  Shape result_shape(int target) const;
+  Pattern transposed() const;
+};
+
+/// The views that `division` makes of the tensor of rank `index`; without one, just `whole`.
+Buffers pieces_of(const Buffer& whole, const std::optional<Division>& division, int index);
+
+}  // namespace ferry::comm

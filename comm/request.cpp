@@ -1,0 +1,183 @@
+#include "comm/request.h"
+
+#include <algorithm>
+#include <array>
+
+#include "comm/agreement.h"
+#include "comm/collective.h"
+
+namespace ferry::comm {
+namespace {
+
+/// What all processes come to know of a call.
+struct Survey {
+  struct Part {
+    DType dtype = f32;
+    Shape shape;
+  };
+  SmallVector<Part, 8> parts;  // for each source
+  bool recorded = false, exact = false;
+  std::vector<Statement> statements;  // none within one process
+};
+
+std::string spelled_call(const GroupState& group, const Request& request) {
+  static constexpr std::array kReductions{"sum", "mean", "min", "max"};
+  const auto job_rank = [&](int rank) { return group.members[rank].process; };
+  const auto& [call, sources, targets, cut, join, reduce] = request;
+  if (sources.count == 1 && targets.count == 1 && group.size() == 2) {
+    return concat("send(from ", job_rank(sources.first), ", to ", job_rank(targets.first), ')');
+  }
+  std::string arguments;
+  const auto add = [&](const auto&... parts) { arguments += concat(arguments.empty() ? "" : ", ", parts...); };
+  if (cut) add("dim ", *cut);
+  if (join) add("dim ", *join);
+  if (sources.count == 1 || targets.count == 1) {
+    add("root ", sources.count == 1 ? sources.first : targets.first);
+  } else if (!join) {
+    add(kReductions.at(static_cast<std::size_t>(reduce)));
+  }
+  return concat(call, '(', arguments, ')');
+}
+
+/// What only this process can tell. Empty if all is well.
+std::string local_problem(const GroupState& group, const Request& request, Inputs inputs) {
+  for (const int root : {request.sources.first, request.targets.first}) {
+    if (root >= 0 && root < group.size()) continue;
+    return concat("the root is ", root, " in a group of ", group.size(), "; pass a rank from 0 to ", group.size() - 1);
+  }
+  if (const std::size_t owned = count_owned(group, request.sources); inputs.size() != owned) {
+    return concat("the list has ", inputs.size(), " tensors and this process owns ", owned,
+                  " ranks; pass one for each of group.ranks()");
+  }
+  const Tensor* input = inputs.data();
+  for (const int rank : group.ranks) {
+    if (!request.sources.has(rank)) continue;
+    const Device& device = group.members[rank].device;
+    if (!input->defined()) return concat("the tensor for rank ", rank, " is undefined; pass one, even if it is empty");
+    if (input->device() != device) {
+      return concat("the tensor for rank ", rank, " is on ", input->device(), " and that rank on ", device,
+                    "; move it with .to(", spelled(device), ')');
+    }
+    ++input;
+  }
+  return {};
+}
+
+Survey survey_here(const GroupState& group, const Request& request, Inputs inputs) {
+  if (const std::string problem = local_problem(group, request, inputs); !problem.empty()) fail(request.call, problem);
+  Survey survey;
+  for (const Tensor& input : inputs) survey.parts.push_back({input.dtype(), input.shape()});
+  survey.recorded = is_recorded(inputs);
+  survey.exact = modes().deterministic;
+  return survey;
+}
+
+Survey survey_processes(const GroupState& group, const Request& request, Inputs inputs) {
+  enum Fact { kRecorded, kGradMode, kExact, kParts };  // then for each input its dtype, its rank and its sizes
+  Statement own{.call = spelled_call(group, request), .problem = local_problem(group, request, inputs)};
+  if (own.problem.empty()) {
+    own.facts = {is_recorded(inputs), modes().grad, modes().deterministic};
+    for (const Tensor& input : inputs) {
+      own.given += concat(own.given.empty() ? "" : ", ", input.dtype(), input.shape());
+      own.facts.insert(own.facts.end(), {static_cast<int64_t>(input.dtype()), input.dim()});
+      own.facts.insert(own.facts.end(), input.shape().begin(), input.shape().end());
+    }
+  }
+
+  Survey survey;
+  survey.statements = agree(request.call, group, own);
+  std::vector<const int64_t*> cursors;
+  for (const Statement& said : survey.statements) {
+    survey.recorded = survey.recorded || said.facts[kRecorded] != 0;
+    survey.exact = survey.exact || said.facts[kExact] != 0;
+    cursors.push_back(said.facts.data() + kParts);
+  }
+  for (std::size_t i = 0; i < survey.statements.size() && survey.recorded; ++i) {
+    if (survey.statements[i].facts[kGradMode] != 0) continue;
+    fail(request.call, "rank ", group.processes[i], " is under NoGrad while another's tensor requires a gradient (",
+         each_call(group, survey.statements), "); use NoGrad on every rank or on none");
+  }
+  for (int source = 0; source < request.sources.count; ++source) {
+    const int64_t*& at = cursors[speaker_for(group, request.sources.first + source)];
+    survey.parts.push_back({static_cast<DType>(at[0]), Shape(at + 2, at + 2 + at[1])});
+    at += 2 + at[1];
+  }
+  return survey;
+}
+
+std::string listing(const GroupState& group, const Survey& survey) {
+  if (!survey.statements.empty()) return each_call(group, survey.statements);
+  std::string text;
+  for (std::size_t i = 0; i < survey.parts.size(); ++i) {
+    text += concat(i == 0 ? "" : "; ", "rank ", i, ": ", survey.parts[i].dtype, survey.parts[i].shape);
+  }
+  return text;
+}
+
+std::size_t existing_dim(const char* call, int64_t dim, const Shape& shape) {
+  if (shape.empty()) fail(call, "the tensor is 0-d and has no dim ", dim, "; give it one with unsqueeze");
+  return wrap_dim(call, dim, static_cast<int64_t>(shape.size()));
+}
+
+void check_alike(const GroupState& group, const Request& request, const Survey& survey) {
+  const Survey::Part& first = survey.parts[0];
+  for (const Survey::Part& part : survey.parts) {
+    if (part.dtype != first.dtype) {
+      fail(request.call, "the ranks' dtypes differ (", listing(group, survey), "); convert them to one with .to");
+    }
+    Shape shape = part.shape;
+    if (request.join && shape.size() == first.shape.size()) {
+      const std::size_t dim = existing_dim(request.call, *request.join, shape);
+      shape[dim] = first.shape[dim];
+    }
+    if (shape == first.shape) continue;
+    fail(request.call, "the ranks' shapes differ (", listing(group, survey), "); they must agree",
+         request.join ? concat(" in every dim but ", *request.join) : ", so pad them to one shape");
+  }
+  if (request.reduce == Reduce::mean && !is_floating(first.dtype)) {
+    fail(request.call, "the mean of ", first.dtype, " tensors is not ", first.dtype, "; convert them with .to(f32)");
+  }
+  if (survey.recorded && (request.reduce == Reduce::min || request.reduce == Reduce::max)) {
+    fail(request.call, "a tensor requires a gradient, and min and max have none; detach() it, or all_gather the ",
+         "tensors and reduce the result");
+  }
+}
+
+Pattern make_pattern(const Request& request, const Survey& survey) {
+  Pattern pattern{request.sources, request.targets, survey.parts[0].dtype, survey.parts[0].shape};
+  pattern.fold = request.reduce == Reduce::min ? Fold::min : request.reduce == Reduce::max ? Fold::max : Fold::sum;
+  pattern.divisor = request.reduce == Reduce::mean ? request.sources.count : 1;
+  pattern.exact = survey.exact;
+  if (request.join) {
+    pattern.join = {existing_dim(request.call, *request.join, pattern.shape), {Shape()}};
+    for (const Survey::Part& part : survey.parts) pattern.join->rows[0].push_back(part.shape[pattern.join->dim]);
+  }
+  if (!request.cut) return pattern;
+
+  const std::size_t dim = existing_dim(request.call, *request.cut, pattern.shape);
+  if (!pattern.join || pattern.join->dim != dim) {
+    pattern.cut = {dim, {even_lengths(pattern.shape[dim], request.targets.count)}};
+    return pattern;
+  }
+  // Cut and joined along one dim, each pair of ranks has a length of its own.
+  pattern.cut = {dim, {}};
+  pattern.join->rows.assign(request.targets.count, Shape());
+  for (const Survey::Part& part : survey.parts) {
+    const Shape& lengths = pattern.cut->rows.emplace_back(even_lengths(part.shape[dim], request.targets.count));
+    for (std::size_t target = 0; target < lengths.size(); ++target)
+      pattern.join->rows[target].push_back(lengths[target]);
+  }
+  return pattern;
+}
+
+}  // namespace
+
+std::vector<Tensor> perform(const Group& group, const Request& request, Inputs inputs) {
+  const GroupState& state = GroupState::of(group);
+  const Survey survey =
+      state.job == nullptr ? survey_here(state, request, inputs) : survey_processes(state, request, inputs);
+  check_alike(state, request, survey);
+  return apply_collective(group, make_pattern(request, survey), inputs, survey.recorded);
+}
+
+}  // namespace ferry::comm

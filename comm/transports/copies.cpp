@@ -1,0 +1,86 @@
+// Collectives among devices that can address one another's memory. Kernels on one communication stream read the inputs
+// where they lie and write the results where they belong, so nothing is staged and each input is read once.
+#include <algorithm>
+#include <set>
+
+#include "comm/transport.h"
+#include "kernels/combine.h"
+#if FERRY_CUDA
+#include "kernels/cuda/gpu.h"
+#endif
+
+namespace ferry::comm {
+namespace {
+
+/// Fills `results`, which are all to be equal and are divided as that of `target` is, from one piece a source.
+void assemble(kernels::Stream& stream, const Pattern& pattern, const Buffers& pieces, const Buffers& results,
+              int target) {
+  if (!pattern.join) return kernels::combine(stream, pieces, results, pattern.fold, pattern.divisor);
+  const std::size_t dim = pattern.join->dim;
+  int64_t start = 0;
+  for (std::size_t source = 0; source < pieces.size(); ++source) {
+    const int64_t length = pattern.join->lengths(target)[source];
+    Buffers places;
+    for (const Buffer& result : results) places.push_back(result.slice(dim, start, length));
+    kernels::combine(stream, {&pieces[source], 1}, places, pattern.fold, pattern.divisor);
+    start += length;
+  }
+}
+
+void queue(kernels::Stream& stream, const Pattern& pattern, Inputs inputs, Outputs outputs) {
+  if (!pattern.cut) {
+    Buffers wholes, results;
+    for (const Tensor& input : inputs) wholes.push_back(buffer_of(input));
+    for (const Tensor& output : outputs) results.push_back(buffer_of(output));
+    return assemble(stream, pattern, wholes, results, 0);
+  }
+  std::vector<Buffers> offered;
+  offered.reserve(inputs.size());
+  for (int source = 0; source < pattern.sources.count; ++source) {
+    offered.push_back(pieces_of(buffer_of(inputs[source]), pattern.cut, source));
+  }
+  for (int target = 0; target < pattern.targets.count; ++target) {
+    Buffers pieces;
+    for (const Buffers& offer : offered) pieces.push_back(offer[target]);
+    assemble(stream, pattern, pieces, {buffer_of(outputs[target])}, target);
+  }
+}
+
+bool all_reach(const std::vector<Device>& devices) {
+  return std::all_of(devices.begin(), devices.end(), [&](const Device& device) {
+    return std::all_of(devices.begin(), devices.end(),
+                       [&](const Device& peer) { return backend_of(device).reaches(backend_of(peer)); });
+  });
+}
+
+class Copies final : public Transport {
+ public:
+  explicit Copies(const GroupState& group) : direct_(all_reach(group.devices)) {}
+
+  std::string name() const override { return direct_ ? "copies" : "staged copies"; }
+  bool is_usable() const override { return direct_; }
+  bool writes_any_layout() const override { return true; }
+
+  void run(const Pattern& pattern, Inputs inputs, Outputs outputs) override {
+    const Tensor& hub = inputs.size() == 1 ? inputs[0] : outputs[0];
+    kernels::Stream& stream = impl(hub).storage->backend().communication();
+    run_fenced(stream, inputs, outputs, [&] { queue(stream, pattern, inputs, outputs); });
+  }
+
+ private:
+  bool direct_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_copies(const GroupState& group) { return std::make_unique<Copies>(group); }
+
+bool are_distinct_gpus(const std::vector<Device>& devices) {
+  std::set<int> gpus;
+#if FERRY_CUDA
+  for (const Device& device : devices) gpus.insert(static_cast<kernels::cuda::Gpu&>(backend_of(device)).ordinal());
+#endif
+  return gpus.size() == devices.size();
+}
+
+}  // namespace ferry::comm

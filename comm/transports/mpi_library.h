@@ -1,0 +1,51 @@
+// Open MPI, opened on first use.
+#pragma once
+
+#include <dlfcn.h>
+#include <mpi.h>
+
+#include "kernels/immortal.h"
+#include "kernels/library.h"
+
+namespace ferry::comm {
+
+struct Mpi {
+  kernels::Library library{"Open MPI", {FERRY_MPI_FILE, "libmpi.so.40"}, "install it, or run in one process"};
+  FERRY_IMPORT(MPI_Initialized);
+  FERRY_IMPORT(MPI_Init_thread);
+  FERRY_IMPORT(MPI_Finalized);
+  FERRY_IMPORT(MPI_Finalize);
+  FERRY_IMPORT(MPI_Error_string);
+  FERRY_IMPORT(MPI_Comm_f2c);
+  FERRY_IMPORT(MPI_Comm_dup);
+  FERRY_IMPORT(MPI_Comm_set_errhandler);
+  FERRY_IMPORT(MPI_Comm_rank);
+  FERRY_IMPORT(MPI_Comm_size);
+  FERRY_IMPORT(MPI_Isend);
+  FERRY_IMPORT(MPI_Irecv);
+  FERRY_IMPORT(MPI_Iprobe);
+  FERRY_IMPORT(MPI_Get_count);
+  FERRY_IMPORT(MPI_Test);
+  FERRY_IMPORT(MPI_Cancel);
+
+  // Open MPI's constants are the addresses of its variables, which mpi.h would have us link.
+  MPI_Comm world = constant<MPI_Comm>("ompi_mpi_comm_world");
+  MPI_Comm null = constant<MPI_Comm>("ompi_mpi_comm_null");
+  MPI_Datatype byte = constant<MPI_Datatype>("ompi_mpi_byte");
+  MPI_Errhandler errors_return = constant<MPI_Errhandler>("ompi_mpi_errors_return");
+
+  /// A program that links MPI holds its own copy of each variable that it names, and the library then uses that one.
+  template <class Handle>
+  Handle constant(const char* symbol) const {
+    void* in_program = dlsym(RTLD_DEFAULT, symbol);
+    return in_program != nullptr ? static_cast<Handle>(in_program) : library.get<Handle>(symbol);
+  }
+};
+
+/// Throws if it cannot be loaded.
+inline const Mpi& mpi() {
+  static const Mpi& loaded = immortal<Mpi>();
+  return loaded;
+}
+
+}  // namespace ferry::comm

@@ -1,0 +1,242 @@
+// Collectives among GPUs through NCCL, for ranks in one process or many. The calls of all owned ranks go into one NCCL
+// group. Communicators are non-blocking, which is what makes it safe to abort them.
+#include <nccl.h>
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <mutex>
+
+#include "comm/job.h"
+#include "comm/transports/watchdog.h"
+#include "comm/transports/wire.h"
+#include "kernels/cuda/faults.h"
+#include "kernels/cuda/gpu.h"
+
+namespace ferry::comm {
+namespace {
+
+using kernels::CudaStream;
+using kernels::cuda::Current;
+
+struct Nccl {
+  kernels::Library library{"NCCL", kernels::cuda::toolkit_files("nccl", 2),
+                           "install the NCCL that ferry was built for"};
+  FERRY_IMPORT(ncclGetVersion);
+  FERRY_IMPORT(ncclGetErrorString);
+  FERRY_IMPORT(ncclGetUniqueId);
+  FERRY_IMPORT(ncclCommInitRankConfig);
+  FERRY_IMPORT(ncclCommGetAsyncError);
+  FERRY_IMPORT(ncclCommAbort);
+  FERRY_IMPORT(ncclGroupStart);
+  FERRY_IMPORT(ncclGroupEnd);
+  FERRY_IMPORT(ncclSend);
+  FERRY_IMPORT(ncclRecv);
+  FERRY_IMPORT(ncclBroadcast);
+  FERRY_IMPORT(ncclReduce);
+  FERRY_IMPORT(ncclAllReduce);
+  FERRY_IMPORT(ncclAllGather);
+  FERRY_IMPORT(ncclReduceScatter);
+
+  /// One for all communicators: two threads that queued collectives on the same GPUs in two orders would deadlock.
+  std::mutex mutex;
+};
+
+Nccl& nccl() {
+  static auto& loaded = immortal<Nccl>();
+  return loaded;
+}
+
+/// The types that NCCL sums as ferry does. It has no bool, and it would round the half types at every hop.
+std::optional<ncclDataType_t> summable(DType dtype) {
+  switch (dtype) {
+    case DType::f32: return ncclFloat32;
+    case DType::f64: return ncclFloat64;
+    case DType::i32: return ncclInt32;
+    case DType::i64: return ncclInt64;
+    default: return std::nullopt;
+  }
+}
+
+bool is_error(ncclResult_t result) { return result != ncclSuccess && result != ncclInProgress; }
+
+std::string reason_for(ncclResult_t result) {
+  return concat("NCCL failed: ", nccl().ncclGetErrorString(result),
+                "; see that every rank is alive and has a GPU of its own, and run with NCCL_DEBUG=WARN for details");
+}
+
+std::string reason_for(const Deadline& deadline) {
+  return concat("NCCL did not finish in ", deadline.seconds(),
+                " s; see that every rank is alive, or allow more time with comm::set_timeout");
+}
+
+class NcclWire final : public Wire, Watched {
+ public:
+  explicit NcclWire(const GroupState& group) : Wire(group) {
+    nccl().ncclGetVersion(&version_);
+    for (std::size_t i = 0; i < group.ranks.size(); ++i) {
+      own_.push_back({group.ranks[i], static_cast<CudaStream*>(&backend_of(group.devices[i]).communication())});
+    }
+  }
+
+  std::string name() const override {
+    return concat("NCCL ", version_ / 10000, '.', version_ / 100 % 100, '.', version_ % 100);
+  }
+
+  void run(const Pattern& pattern, Inputs inputs, Outputs outputs) override {
+    std::call_once(connected_, [&] { connect(pattern.name()); });
+    Wire::run(pattern, inputs, outputs);
+  }
+
+ private:
+  struct Own {
+    int rank;
+    CudaStream* stream;
+    ncclComm_t communicator = nullptr;
+  };
+
+  /// A failure is kept, and thrown by the launch that follows.
+  void connect(std::string_view call) {
+    ncclUniqueId id{};
+    try {
+      const bool makes_id = group().owns(0);
+      ncclResult_t made = makes_id ? nccl().ncclGetUniqueId(&id) : ncclSuccess;
+      if (Job* job = group().job) {
+        const std::string said = makes_id && made == ncclSuccess ? std::string(id.internal, sizeof id) : "no id";
+        const std::vector<int>& processes = group().processes;
+        const auto maker = std::find(processes.begin(), processes.end(), group().members[0].process);
+        const std::string heard = job->exchange(call, processes, said)[maker - processes.begin()];
+        if (heard.size() == sizeof id) std::memcpy(id.internal, heard.data(), sizeof id);
+        if (heard.size() != sizeof id && !makes_id) made = ncclRemoteError;
+      }
+      if (made != ncclSuccess) fail(call, reason_for(made));
+
+      std::vector<ncclConfig_t> configs(own_.size(), NCCL_CONFIG_INITIALIZER);
+      in_group(call, [&](std::size_t i) {
+        configs[i].blocking = 0;
+        return nccl().ncclCommInitRankConfig(&own_[i].communicator, group().size(), id, own_[i].rank, &configs[i]);
+      });
+    } catch (const Error& error) {
+      const std::lock_guard lock(nccl().mutex);
+      if (failure_.empty()) failure_ = error.what();
+    }
+  }
+
+  /// Calls `issue` for each owned rank, with its device current, and returns once the work has reached the streams.
+  void in_group(std::string_view call, const std::function<ncclResult_t(std::size_t)>& issue) {
+    const std::lock_guard lock(nccl().mutex);
+    if (!failure_.empty()) fail(call, "the group has failed, in ", failure_);
+    const Current restored(own_[0].stream->gpu());
+    ncclResult_t result = nccl().ncclGroupStart();
+    try {
+      for (std::size_t i = 0; i < own_.size() && !is_error(result); ++i) {
+        const Current current(own_[i].stream->gpu());
+        result = issue(i);
+      }
+    } catch (const Error& error) {
+      nccl().ncclGroupEnd();
+      throw Error(abort(call, error.what()));
+    }
+    const ncclResult_t ended = nccl().ncclGroupEnd();
+    if (!is_error(result)) result = is_error(ended) ? ended : state();
+    for (const Deadline deadline; result == ncclInProgress; result = state()) {
+      if (!deadline.pause()) throw Error(abort(call, reason_for(deadline)));
+    }
+    if (is_error(result)) throw Error(abort(call, reason_for(result)));
+  }
+
+  void launch(const Pattern& pattern, const std::function<ncclResult_t(std::size_t)>& issue) {
+    for (const Own& own : own_) own.stream->maybe_stall();
+    in_group(pattern.name(), issue);
+    has_launched_ = true;
+    for (const Own& own : own_) watch(*this, pattern.name(), own.stream->record());
+  }
+
+  void transfer(const Pattern& pattern, std::span<const Message> sends, std::span<const Message> receives) override {
+    launch(pattern, [&](std::size_t i) {
+      const auto& [rank, stream, communicator] = own_[i];
+      ncclResult_t result = ncclSuccess;
+      for (const auto& [from, to, data, bytes] : sends) {
+        if (from != rank || is_error(result)) continue;
+        result = nccl().ncclSend(stream->checked(data), bytes, ncclUint8, to, communicator, stream->handle());
+      }
+      for (const auto& [from, to, data, bytes] : receives) {
+        if (to != rank || is_error(result)) continue;
+        result = nccl().ncclRecv(stream->checked(data), bytes, ncclUint8, from, communicator, stream->handle());
+      }
+      return result;
+    });
+  }
+
+  bool has_builtin(const Pattern& pattern) const override {
+    const bool from_all = pattern.sources.count == group().size(), to_all = pattern.targets.count == group().size();
+    if (kernels::numel(pattern.piece_shape(0, 0)) == 0) return false;
+    if (pattern.join) return from_all && to_all && !pattern.cut && pattern.join->is_even();
+    if (!pattern.folds()) return to_all && !pattern.cut;
+    if (!from_all || pattern.exact || pattern.fold != Fold::sum || !summable(pattern.dtype)) return false;
+    return pattern.cut ? to_all && pattern.cut->is_even() : to_all || pattern.targets.count == 1;
+  }
+
+  void builtin(const Pattern& pattern, std::span<const Run> runs) override {
+    const std::size_t count = kernels::numel(pattern.piece_shape(0, 0)), bytes = count * itemsize(pattern.dtype);
+    launch(pattern, [&](std::size_t i) {
+      ncclComm_t on = own_[i].communicator;
+      cudaStream_t stream = own_[i].stream->handle();
+      void* to = own_[i].stream->checked(runs[i].received);
+      const void* from = own_[i].stream->checked(runs[i].sent);
+      if (pattern.join) return nccl().ncclAllGather(from, to, bytes, ncclUint8, on, stream);
+      if (!pattern.folds()) return nccl().ncclBroadcast(from, to, bytes, ncclUint8, pattern.sources.first, on, stream);
+      const ncclDataType_t type = *summable(pattern.dtype);
+      if (pattern.cut) return nccl().ncclReduceScatter(from, to, count, type, ncclSum, on, stream);
+      if (pattern.targets.count > 1) return nccl().ncclAllReduce(from, to, count, type, ncclSum, on, stream);
+      return nccl().ncclReduce(from, to, count, type, ncclSum, pattern.targets.first, on, stream);
+    });
+  }
+
+  bool look_after(std::string_view call, const Deadline& deadline) override {
+    const std::lock_guard lock(nccl().mutex);
+    if (!failure_.empty()) return false;
+    const ncclResult_t result = state();
+    if (!is_error(result) && !deadline.has_passed()) return true;
+    abort(call, is_error(result) ? reason_for(result) : reason_for(deadline));
+    return false;
+  }
+
+  /// The worst that any owned communicator reports.
+  ncclResult_t state() const {
+    ncclResult_t worst = ncclSuccess;
+    for (const Own& own : own_) {
+      ncclResult_t reported = ncclSuccess;
+      const ncclResult_t asked = nccl().ncclCommGetAsyncError(own.communicator, &reported);
+      if (is_error(asked) || is_error(reported)) return is_error(asked) ? asked : reported;
+      if (reported == ncclInProgress) worst = reported;
+    }
+    return worst;
+  }
+
+  /// Aborted kernels end as if they had finished, so the devices are told first.
+  const std::string& abort(std::string_view call, const std::string& reason) {
+    failure_ = concat(call, ": ", reason);
+    for (const Own& own : own_) {
+      if (has_launched_) kernels::cuda::post_fault(own.stream->gpu(), failure_);
+    }
+    const Alarm alarm("aborting NCCL after " + failure_);
+    for (Own& own : own_) {
+      const Current current(own.stream->gpu());
+      if (own.communicator != nullptr) nccl().ncclCommAbort(std::exchange(own.communicator, nullptr));
+    }
+    return failure_;
+  }
+
+  int version_ = 0;
+  std::vector<Own> own_;
+  std::once_flag connected_;
+  std::atomic<bool> has_launched_{false};
+  std::string failure_;  // guarded by the library's mutex, as the communicators are
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_nccl(const GroupState& group) { return std::make_unique<NcclWire>(group); }
+
+}  // namespace ferry::comm

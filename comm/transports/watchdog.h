@@ -1,0 +1,25 @@
+// NCCL has no timeout: a kernel whose peer is gone spins for ever, and so would the host that waits for it. A thread
+// therefore looks after queued collectives until they are done.
+#pragma once
+
+#include <string_view>
+
+#include "comm/deadline.h"
+#include "kernels/backend.h"
+
+namespace ferry::comm {
+
+/// Queued work that can fail. It is never destroyed.
+class Watched {
+ public:
+  virtual ~Watched() = default;
+
+  /// Called now and then, on the watchdog's thread, while `call` is not done. If the work has failed or is overdue it
+  /// must be aborted, and the answer is false.
+  virtual bool look_after(std::string_view call, const Deadline& deadline) = 0;
+};
+
+/// Watches until `done` is passed. The process does not exit before that.
+void watch(Watched& work, std::string_view call, kernels::Fence done);
+
+}  // namespace ferry::comm

@@ -1,0 +1,162 @@
+#include "comm/transports/wire.h"
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+
+#include "kernels/combine.h"
+
+namespace ferry::comm {
+namespace {
+
+/// Below this, the second round of messages costs more than it saves.
+constexpr std::size_t kTwoStepBytes = 32 << 10;
+
+std::size_t bytes_of(const Buffer& buffer) { return kernels::numel(buffer.shape) * itemsize(buffer.dtype); }
+
+/// Whether the pieces are row-major, one after another from `start`.
+bool lie_end_to_end(const Buffers& pieces, const void* start) {
+  const auto* next = static_cast<const std::byte*>(start);
+  return std::all_of(pieces.begin(), pieces.end(), [&](const Buffer& piece) {
+    if (bytes_of(piece) == 0) return true;
+    return std::exchange(next, next + bytes_of(piece)) == piece.data &&
+           Layout{piece.shape, piece.strides}.is_row_major();
+  });
+}
+
+/// Dense pieces, one after another.
+struct Packed {
+  void* data = nullptr;
+  Buffers pieces = {};
+  bool staged = false;  // in working memory, and not in the tensor itself
+};
+
+/// Working memory. It is given back in stream order, so it lasts for the work that is queued before this goes.
+class Staging {
+ public:
+  /// Room for pieces of the shapes of `models`.
+  Packed like(kernels::Stream& stream, const Buffers& models) {
+    std::size_t bytes = 0;
+    for (const Buffer& model : models) bytes += bytes_of(model);
+    auto* next = blocks_.emplace_back(stream, bytes).data<std::byte>();
+    Packed room{.data = next, .staged = true};
+    for (const Buffer& model : models) {
+      room.pieces.push_back(
+          kernels::dense_buffer(std::exchange(next, next + bytes_of(model)), model.dtype, model.shape));
+    }
+    return room;
+  }
+
+  /// The pieces of `whole` if they are packed already, or else room for them.
+  Packed room_for(kernels::Stream& stream, const Buffer& whole, const Buffers& pieces) {
+    return lie_end_to_end(pieces, whole.data) ? Packed{whole.data, pieces} : like(stream, pieces);
+  }
+
+  Packed pack(kernels::Stream& stream, const Buffer& whole, const Buffers& pieces) {
+    Packed packed = room_for(stream, whole, pieces);
+    for (std::size_t i = 0; i < pieces.size() && packed.staged; ++i) kernels::copy(stream, pieces[i], packed.pieces[i]);
+    return packed;
+  }
+
+ private:
+  std::deque<kernels::Scratch> blocks_;
+};
+
+Buffer flat(const Buffer& dense) {
+  return kernels::dense_buffer(dense.data, dense.dtype, {kernels::numel(dense.shape)});
+}
+
+}  // namespace
+
+void Wire::run(const Pattern& pattern, Inputs inputs, Outputs outputs) {
+  std::vector<End> ends;
+  // Every rank's fences enclose the work of all: NCCL queues nothing before the last rank has made its call.
+  const std::function<void(Inputs, Outputs)> fence_next = [&](Inputs reads, Outputs writes) {
+    if (ends.size() == group_.ranks.size()) {
+      const bool large = kernels::numel(pattern.shape) * itemsize(pattern.dtype) >= kTwoStepBytes;
+      const bool whole_fold = pattern.folds() && !pattern.cut && pattern.sources.count == group_.size();
+      return large && whole_fold && !has_builtin(pattern) ? route_in_two_steps(pattern, ends) : route(pattern, ends);
+    }
+    End end{group_.ranks[ends.size()], &backend_of(group_.devices[ends.size()]).communication()};
+    const std::size_t read = pattern.sources.has(end.rank), written = pattern.targets.has(end.rank);
+    if (read > 0) end.input = buffer_of(reads[0]);
+    if (written > 0) end.output = buffer_of(writes[0]);
+    ends.push_back(end);
+    run_fenced(*end.stream, reads.first(read), writes.first(written),
+               [&] { fence_next(reads.subspan(read), writes.subspan(written)); });
+  };
+  fence_next(inputs, outputs);
+}
+
+void Wire::route(const Pattern& pattern, const std::vector<End>& ends) {
+  const bool is_builtin = has_builtin(pattern), folds_here = pattern.folds() && !is_builtin;
+  const auto places_in = [&](const End& end) {
+    return pieces_of(*end.output, pattern.join, end.rank - pattern.targets.first);
+  };
+  Staging staging;
+  std::vector<Packed> sent(ends.size()), received(ends.size());
+  for (std::size_t i = 0; i < ends.size(); ++i) {
+    const auto& [rank, stream, input, output] = ends[i];
+    if (input) sent[i] = staging.pack(*stream, *input, pieces_of(*input, pattern.cut, rank - pattern.sources.first));
+    if (!output) continue;
+    received[i] = folds_here ? staging.like(*stream, Buffers(pattern.sources.count, *output))
+                             : staging.room_for(*stream, *output, places_in(ends[i]));
+  }
+
+  if (is_builtin) {
+    std::vector<Run> runs(ends.size());
+    for (std::size_t i = 0; i < ends.size(); ++i) runs[i] = {sent[i].data, received[i].data};
+    builtin(pattern, runs);
+  } else {
+    std::vector<Message> sends, receives;
+    const auto add = [](std::vector<Message>& list, int from, int to, const Buffer& piece) {
+      if (bytes_of(piece) > 0) list.push_back({from, to, piece.data, bytes_of(piece)});
+    };
+    for (std::size_t i = 0; i < ends.size(); ++i) {
+      for (int target = 0; target < pattern.targets.count && ends[i].input; ++target) {
+        add(sends, ends[i].rank, pattern.targets.first + target, sent[i].pieces[pattern.cut ? target : 0]);
+      }
+    }
+    for (int source = 0; source < pattern.sources.count; ++source) {
+      for (std::size_t i = 0; i < ends.size(); ++i) {
+        if (ends[i].output) add(receives, pattern.sources.first + source, ends[i].rank, received[i].pieces[source]);
+      }
+    }
+    transfer(pattern, sends, receives);
+  }
+
+  for (std::size_t i = 0; i < ends.size(); ++i) {
+    if (!ends[i].output || (!received[i].staged && pattern.divisor == 1)) continue;
+    const Buffers places = places_in(ends[i]);
+    const std::span<const Buffer> pieces = received[i].pieces;
+    for (std::size_t p = 0; p < places.size(); ++p) {
+      kernels::combine(*ends[i].stream, folds_here ? pieces : pieces.subspan(p, 1), {&places[p], 1}, pattern.fold,
+                       pattern.divisor);
+    }
+  }
+}
+
+// Each rank folds one n-th of the elements and then hands that on. A rank so sends, and stages, about the size of the
+// tensor, where in one step a target would take n times that.
+void Wire::route_in_two_steps(const Pattern& pattern, const std::vector<End>& ends) {
+  const int64_t count = kernels::numel(pattern.shape);
+  const Division shares{0, {even_lengths(count, group_.size())}};
+  Pattern folding = pattern;
+  folding.targets = pattern.sources;
+  folding.shape = {count};
+  folding.cut = shares;
+  const Pattern joining{pattern.sources, pattern.targets, pattern.dtype, {count}, std::nullopt, shares};
+
+  Staging staging;
+  std::vector<End> first, second;
+  for (const auto& [rank, stream, input, output] : ends) {
+    const Buffer whole = flat(staging.pack(*stream, *input, {*input}).pieces[0]);
+    const Buffer share = staging.like(*stream, {pieces_of(whole, shares, 0)[rank]}).pieces[0];
+    first.push_back({rank, stream, whole, share});
+    second.push_back({rank, stream, share, output ? std::optional(flat(*output)) : std::nullopt});
+  }
+  route(folding, first);
+  route(joining, second);
+}
+
+}  // namespace ferry::comm

@@ -1,0 +1,54 @@
+// Collectives among ranks that can only send one another dense runs of bytes. This is all that NCCL and MPI share:
+// pack, send, then join or fold in the order of the ranks, which gives the very bits that copies give.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "comm/transport.h"
+
+namespace ferry::comm {
+
+class Wire : public Transport {
+ public:
+  explicit Wire(const GroupState& group) : group_(group) {}
+
+  void run(const Pattern& pattern, Inputs inputs, Outputs outputs) override;
+
+ protected:
+  /// One end of a transfer. It is never empty.
+  struct Message {
+    int from, to;  // ranks
+    void* data;
+    std::size_t bytes;
+  };
+
+  /// A rank's side of a collective of the library's own: its pieces end to end. Null where it has none.
+  struct Run {
+    void *sent = nullptr, *received = nullptr;
+  };
+
+  /// Queues all of the messages at once. Between two processes, both list them in the same order.
+  virtual void transfer(const Pattern& pattern, std::span<const Message> sends, std::span<const Message> receives) = 0;
+
+  /// Whether the library has this very collective, all but the division. If so it gets a run for each owned rank.
+  virtual bool has_builtin(const Pattern& /*pattern*/) const { return false; }
+  virtual void builtin(const Pattern& /*pattern*/, std::span<const Run> /*runs*/) {}
+
+  const GroupState& group() const { return group_; }
+
+ private:
+  /// An owned rank's tensors, where it is a source or a target.
+  struct End {
+    int rank;
+    kernels::Stream* stream;
+    std::optional<Buffer> input = {}, output = {};
+  };
+
+  void route(const Pattern& pattern, const std::vector<End>& ends);
+  void route_in_two_steps(const Pattern& pattern, const std::vector<End>& ends);
+
+  const GroupState& group_;
+};
+
+}  // namespace ferry::comm

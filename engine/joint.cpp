@@ -1,0 +1,58 @@
+#include "engine/joint.h"
+
+#include <algorithm>
+#include <queue>
+#include <tuple>
+
+namespace ferry {
+namespace {
+
+std::vector<Joint>::iterator find_joint(const Node& node) {
+  std::vector<Joint>& open = open_joints();
+  const auto older = [](const Joint& joint, std::uint64_t sequence) { return joint.node->sequence < sequence; };
+  const auto found = std::lower_bound(open.begin(), open.end(), node.sequence, older);
+  return found != open.end() && found->node.get() == &node ? found : open.end();
+}
+
+}  // namespace
+
+std::vector<Joint>& open_joints() {
+  thread_local std::vector<Joint> of_thread;
+  return of_thread;
+}
+
+std::shared_ptr<const Peers> peers_of(const Node& node) {
+  const auto found = find_joint(node);
+  return found == open_joints().end() ? nullptr : found->peers;
+}
+
+void close_joint(Node& node) {
+  node.spent = true;
+  open_joints().erase(find_joint(node));
+}
+
+// When a node is the youngest in the queue, all that could lead to it here is known, and likewise in each process. So
+// one question a joint is enough, however the groups overlap, and the processes meet in the reverse of forward's order.
+std::vector<std::shared_ptr<Node>> reachable_jointly(std::span<const Edge> roots, bool retain_graph) {
+  if (open_joints().empty()) return reachable(roots);
+  std::priority_queue<std::tuple<std::uint64_t, bool, const std::shared_ptr<Node>*>> queue;  // those reached come first
+  const auto reach = [&](std::span<const Edge> edges) {
+    for (const Edge& edge : edges) {
+      if (edge.node != nullptr) queue.emplace(edge.node->sequence, true, &edge.node);
+    }
+  };
+  for (const Joint& joint : open_joints()) queue.emplace(joint.node->sequence, false, &joint.node);
+
+  std::vector<std::shared_ptr<Node>> nodes;
+  for (reach(roots); !queue.empty();) {
+    const auto [sequence, reached, node] = queue.top();
+    while (!queue.empty() && std::get<0>(queue.top()) == sequence) queue.pop();
+    const auto peers = peers_of(**node);
+    if (peers != nullptr && !peers->any(retain_graph ? "backward with retain_graph" : "backward", reached)) continue;
+    nodes.push_back(*node);
+    reach((*node)->edges);
+  }
+  return nodes;
+}
+
+}  // namespace ferry

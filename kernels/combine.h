@@ -1,0 +1,15 @@
+// Folds several buffers of one shape, element by element, in one pass over memory.
+#pragma once
+
+#include <span>
+
+#include "kernels/map.h"
+
+namespace ferry::kernels {
+
+/// Writes fold(inputs) / divisor to every output. Each input is read once and folded in order, in the wide dtype, so
+/// half types are rounded only at the end. Buffers may have any layouts; an output may be the very same as an input.
+void combine(Stream& stream, std::span<const Buffer> inputs, std::span<const Buffer> outputs, Fold fold = Fold::sum,
+             int divisor = 1);
+
+}  // namespace ferry::kernels
