@@ -31,13 +31,14 @@ List make_inputs(const Sample& sample, DType dtype) {
 }
 
 Outcome run_row(const Row& row, const Sample& sample, const List& inputs, DType dtype, const Device& device,
-                bool strided) {
+                bool strided, const List& parameters) {
   List placed, leaves;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Tensor input = inputs[i].to(sample[i].dtype.value_or(dtype)).to(device).clone();
     placed.push_back(strided ? with_strides(input) : input);
     if (is_floating(input.dtype()) && !sample[i].constant) leaves.push_back(placed.back().requires_grad_());
   }
+  leaves.insert(leaves.end(), parameters.begin(), parameters.end());
   manual_seed(11);
   Outcome outcome{row.run(placed), {}, {}};
 

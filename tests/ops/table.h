@@ -66,8 +66,9 @@ struct Outcome {
 };
 
 /// Runs a row on `device` in `dtype`. If `strided`, each input has its dims reversed in memory, with gaps.
+/// The gradients of any `parameters`, which the row holds itself, follow the inputs'.
 Outcome run_row(const Row& row, const Sample& sample, const List& inputs, DType dtype, const Device& device,
-                bool strided = false);
+                bool strided = false, const List& parameters = {});
 
 }  // namespace ferry::testing
 

@@ -10,11 +10,15 @@ from records import Recorder  # first: it skips the test if there is no PyTorch
 
 # isort: split
 import files
+import layers
+import optimizers
 import replay
 
 # Each gives its records, and for a record the ways in which it differs from PyTorch.
 PARTS = {
-    "ops": (replay.record_ops, replay.check_call),
+    "ops": (lambda recorder: recorder.run("ops"), replay.check_call),
+    "layers": (layers.record, layers.check),
+    "optimizers": (lambda recorder: recorder.run("optimizers"), optimizers.check),
     "files": (files.record, files.check),
 }
 
@@ -24,7 +28,7 @@ def compare(part: str, recorder: Recorder) -> bool:
     names, cases, failed = set(), 0, 0
     for record in records(recorder):
         try:
-            problems = list(check(record))
+            problems = [record.notes["error"]] if "error" in record.notes else list(check(record))
         except Exception as error:  # whatever PyTorch raises fails this case alone
             problems = [f"{type(error).__name__}: {error}"]
         for problem in problems:

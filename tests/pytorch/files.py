@@ -67,16 +67,18 @@ def record(recorder: Recorder) -> Iterator[Record]:
         (recorder.folder / name).mkdir()
     refused = write_given(recorder.folder / "given")
     for found in recorder.run("files"):
-        found.notes |= {"folder": str(recorder.folder), "refusal": refused.get(found.notes["name"], "")}
+        name = found.notes["name"]
+        found.notes["folder"] = str(recorder.folder)
+        if name in refused:
+            found.notes |= {"wanted": refused[name], "refusal": found.notes.pop("error", "")}
         yield found
 
 
 def check(record: Record) -> Iterator[str]:
-    folder, name, error = Path(record.notes["folder"]), record.notes["name"], record.notes.get("error", "")
-    if words := record.notes["refusal"]:
-        if words not in error:
-            yield f"the error should say {words!r} and is {error!r}"
-    elif error:
-        yield f"ferry threw {error}"
+    notes = record.notes
+    folder, name = Path(notes["folder"]), notes["name"]
+    if "refusal" in notes:
+        if notes["wanted"] not in notes["refusal"]:
+            yield f"the error should say {notes['wanted']!r} and is {notes['refusal']!r}"
     elif contents(folder / "returned" / name) != contents(folder / "given" / name):
         yield "it came back changed"

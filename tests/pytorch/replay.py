@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import differences
 import torch
-from records import Record, Recorder
+from records import Record
 
 # As a share of 1 + |value|, the same as in the op table's own checks.
 TOLERANCES = {"f64": 1e-11, "f32": 2e-5, "i32": 2e-5}
@@ -28,7 +28,7 @@ def replay(record: Record, widen: bool) -> dict[str, torch.Tensor]:
     layer = torch.nn.Module()
     if "layer" in record.notes:
         layer = names["layer"] = evaluate(record.notes["layer"]).to(torch.float64 if widen else torch.float32)
-        layer.train(record.notes["case"] == "training").load_state_dict(record.group("before"))
+        layer.train(record.notes["case"] != "evaluation").load_state_dict(record.group("before"))
         leaves |= {f"parameter gradient/{key}": x for key, x in layer.named_parameters()}
 
     outputs = flatten(evaluate(record.notes["call"], **names))
@@ -53,9 +53,6 @@ def mismatch(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> Itera
 
 
 def check_call(record: Record) -> Iterator[str]:
-    if "error" in record.notes:
-        yield f"ferry threw {record.notes['error']}"
-        return
     # The values are judged against f64, which leaves the whole tolerance to ferry. Dtypes need a run in the same one.
     wanted = replay(record, widen=True)
     typed = wanted if record.notes["dtype"] == "f64" else replay(record, widen=False)
@@ -69,7 +66,3 @@ def check_call(record: Record) -> Iterator[str]:
             yield f"{key} is {got.dtype}, and {typed[key].dtype} in PyTorch"
         for problem in mismatch(got, differences.apply(record, key, expected), TOLERANCES[record.notes["dtype"]]):
             yield f"{key} {problem}"
-
-
-def record_ops(recorder: Recorder) -> Iterator[Record]:
-    return recorder.run("ops")

@@ -21,3 +21,11 @@ function(ferry_add_comparison name script)
 endfunction()
 
 ferry_add_comparison(library compare.py $<TARGET_FILE:ferry_tests>)
+
+if(TARGET ferry_examples_gpt2)
+  set(FERRY_GPT2_FOLDER ${PROJECT_SOURCE_DIR}/.deps/gpt2 CACHE PATH "A download of openai-community/gpt2, for its test")
+  add_executable(gpt2_logits ${CMAKE_CURRENT_LIST_DIR}/gpt2_logits.cpp)
+  ferry_own_target(gpt2_logits)
+  target_link_libraries(gpt2_logits PRIVATE ferry_examples_gpt2)
+  ferry_add_comparison(gpt2 gpt2.py $<TARGET_FILE:gpt2_logits> ${FERRY_GPT2_FOLDER})
+endif()

@@ -1,0 +1,22 @@
+if(NOT FERRY_PCRE2_INCLUDE_DIR OR NOT FERRY_PCRE2_LIBRARY)
+  message(STATUS "ferry: the GPT-2 example is left out, since it needs PCRE2")
+  return()
+endif()
+
+add_library(ferry_examples_gpt2 STATIC published.cpp tokenizer.cpp)
+ferry_own_target(ferry_examples_gpt2)
+target_include_directories(ferry_examples_gpt2 SYSTEM PRIVATE ${FERRY_PCRE2_INCLUDE_DIR})
+target_link_libraries(ferry_examples_gpt2 PUBLIC ferry::ferry PRIVATE nlohmann_json::nlohmann_json ${FERRY_PCRE2_LIBRARY})
+
+ferry_example(gpt2 main.cpp)
+target_link_libraries(gpt2 PRIVATE ferry_examples_gpt2)
+
+# It learns a line by heart, and recites it again from the saved folder.
+set(line "the ferry crosses at dawn")
+string(REPEAT "${line}\n" 20 text)
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/line.txt ${text})
+set(recite --prompt "the f" --temperature 0 --tokens 24)
+add_test(NAME example.gpt2.train COMMAND gpt2 --text line.txt --steps 100 --batch 4 --length 16 --save saved ${recite})
+add_test(NAME example.gpt2.load COMMAND gpt2 --model saved ${recite})
+set_tests_properties(example.gpt2.train PROPERTIES PASS_REGULAR_EXPRESSION ${line} FIXTURES_SETUP gpt2)
+set_tests_properties(example.gpt2.load PROPERTIES PASS_REGULAR_EXPRESSION ${line} FIXTURES_REQUIRED gpt2)
