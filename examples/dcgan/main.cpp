@@ -1,0 +1,65 @@
+// Trains a DCGAN on Fashion-MNIST and writes a picture of its samples.
+#include <ferry/ferry.h>
+
+#include <iostream>
+
+#include "examples/common/fashion.h"
+#include "examples/common/png.h"
+#include "examples/common/program.h"
+#include "examples/common/progress.h"
+#include "examples/models/dcgan.h"
+
+using namespace ferry;
+
+namespace {
+
+Tensor loss_for(const Tensor& logits, double realness) {
+  return binary_cross_entropy_with_logits(logits, full_like(logits, realness));
+}
+
+void descend(optim::Optimizer& optimizer, const Tensor& loss) {
+  optimizer.zero_grad();
+  loss.backward();
+  optimizer.step();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Device device;
+  std::string folder = example::kFashionFolder, output = "samples.png";
+  std::int64_t epochs = 5, batch = 128, width = 64;
+  example::Program program("Trains a DCGAN on Fashion-MNIST and writes a picture of its samples");
+  program.device(device).flag("--data", folder, "The folder of the data set").flag("--output", output, "The PNG file to write after each epoch");
+  program.flag("--epochs", epochs, "Passes over the data", 1).flag("--batch", batch, "Images in a step", 2);
+  program.flag("--width", width, "Channels at the finest scale", 1);
+
+  return program.run(argc, argv, [&] {
+    std::cout << device << ": " << describe(device) << '\n';
+    const Tensor images = pad(example::load_fashion(folder).train.images, {2, 2, 2, 2}, -1);
+    manual_seed(0);
+    const example::DcganOptions sizes{.width = width, .channels = 1, .doublings = 3};
+    example::DcganGenerator generator(sizes);
+    example::DcganDiscriminator discriminator(sizes);
+    const optim::AdamOptions adam{.lr = 2e-4, .betas = {0.5, 0.999}};
+    optim::Adam forger(generator.to(device).to(channels_last).parameters(), adam);
+    optim::Adam critic(discriminator.to(device).to(channels_last).parameters(), adam);
+    const Tensor shown = randn({64, sizes.noise}, {.device = device});
+
+    data::Loader loader({images}, {.batch_size = batch, .shuffle = true, .drop_last = true, .device = device});
+    example::Progress progress("training", epochs * loader.size());
+    const Autocast mixed(device.is_cuda() ? std::optional(bf16) : std::nullopt);
+    for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
+      for (const auto& real : loader) {
+        const Tensor fake = generator(randn({batch, sizes.noise}, {.device = device}));
+        descend(critic, loss_for(discriminator(real[0]), 0.9) + loss_for(discriminator(fake.detach()), 0));
+        const Tensor loss = loss_for(discriminator(fake), 1);
+        descend(forger, loss);
+        progress.step(loss);
+      }
+      const NoGrad no_grad;
+      example::save_png_grid(output, generator(shown), 8);
+    }
+    std::cout << "Wrote " << output << '\n';
+  });
+}

@@ -1,0 +1,2 @@
+ferry_example(resnet main.cpp)
+ferry_example(classify classify.cpp)

@@ -1,0 +1,64 @@
+// Trains a ResNet on Fashion-MNIST, in bf16 on a GPU.
+#include <ferry/ferry.h>
+
+#include <cstdio>
+#include <iostream>
+
+#include "examples/common/fashion.h"
+#include "examples/common/program.h"
+#include "examples/common/progress.h"
+#include "examples/models/resnet.h"
+
+using namespace ferry;
+
+namespace {
+
+/// Mirrors half of the images and shifts the batch by up to two pixels.
+Tensor augment(const Tensor& images) {
+  const Tensor mirrored = where(rand({images.size(0), 1, 1, 1}, {.device = images.device()}) < 0.5, flip(images, 3), images);
+  const std::vector<std::int64_t> shift = randint(-2, 3, {2}).to_vector<std::int64_t>();
+  return pad(mirrored, {shift[0], -shift[0], shift[1], -shift[1]}, -1);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Device device;
+  std::string folder = example::kFashionFolder, output;
+  std::int64_t epochs = 8, batch = 250, width = 32;
+  double lr = 4e-3;
+  example::Program program("Trains a ResNet-18 on Fashion-MNIST");
+  program.device(device).flag("--data", folder, "The folder of the data set");
+  program.flag("--epochs", epochs, "Passes over the data", 1).flag("--batch", batch, "Images in a step", 2);
+  program.flag("--width", width, "Channels of the first stage", 1).flag("--lr", lr, "The highest learning rate");
+  program.flag("--save", output, "A safetensors file for the trained weights");
+
+  return program.run(argc, argv, [&] {
+    std::cout << device << ": " << describe(device) << '\n';
+    const example::Fashion data = example::load_fashion(folder);
+    manual_seed(0);
+    example::ResNet model({.channels = 1, .width = width, .classes = 10, .small_images = true});
+    model.to(device).to(channels_last);
+    const Autocast mixed(device.is_cuda() ? std::optional(bf16) : std::nullopt);
+
+    data::Loader loader({data.train.images, data.train.labels}, {.batch_size = batch, .shuffle = true, .drop_last = true, .device = device});
+    const std::int64_t steps = epochs * loader.size();
+    optim::AdamW optimizer(model.parameters(), {.lr = lr, .weight_decay = 0.05});
+    optim::CosineAnnealingLR schedule(optimizer, {.T_max = steps - steps / 10, .warmup_steps = steps / 10});
+    example::Progress progress("training", steps);
+    for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
+      for (const auto& samples : loader) {
+        optimizer.zero_grad();
+        const Tensor loss = cross_entropy(model(augment(samples[0])), samples[1]);
+        loss.backward();
+        optimizer.step();
+        schedule.step();
+        progress.step(loss);
+      }
+    }
+    model.eval();
+    const double right = example::accuracy(data.test, [&](const Tensor& images) { return model(images.to(device)); });
+    std::printf("Test accuracy %.2f%% on %s\n", 100 * right, data.name.c_str());
+    if (!output.empty()) save_safetensors(output, model.state_dict());
+  });
+}

@@ -1,0 +1,1 @@
+ferry_example(unet main.cpp)
