@@ -30,7 +30,9 @@ int main(int argc, char** argv) {
   std::string folder = example::kFashionFolder, output = "samples.png";
   std::int64_t epochs = 5, batch = 128, width = 64;
   example::Program program("Trains a DCGAN on Fashion-MNIST and writes a picture of its samples");
-  program.device(device).flag("--data", folder, "The folder of the data set").flag("--output", output, "The PNG file to write after each epoch");
+  program.device(device)
+      .flag("--data", folder, "The folder of the data set")
+      .flag("--output", output, "The PNG file to write after each epoch");
   program.flag("--epochs", epochs, "Passes over the data", 1).flag("--batch", batch, "Images in a step", 2);
   program.flag("--width", width, "Channels at the finest scale", 1);
 
@@ -46,7 +48,7 @@ int main(int argc, char** argv) {
     optim::Adam critic(discriminator.to(device).to(channels_last).parameters(), adam);
     const Tensor shown = randn({64, sizes.noise}, {.device = device});
 
-    data::Loader loader({images}, {.batch_size = batch, .shuffle = true, .drop_last = true, .device = device});
+    data::Loader loader({images}, {.batch_size = batch, .shuffle = true, .device = device, .drop_last = true});
     example::Progress progress("training", epochs * loader.size());
     const Autocast mixed(device.is_cuda() ? std::optional(bf16) : std::nullopt);
     for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {

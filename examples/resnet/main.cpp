@@ -15,7 +15,8 @@ namespace {
 
 /// Mirrors half of the images and shifts the batch by up to two pixels.
 Tensor augment(const Tensor& images) {
-  const Tensor mirrored = where(rand({images.size(0), 1, 1, 1}, {.device = images.device()}) < 0.5, flip(images, 3), images);
+  const Tensor mirrored =
+      where(rand({images.size(0), 1, 1, 1}, {.device = images.device()}) < 0.5, flip(images, 3), images);
   const std::vector<std::int64_t> shift = randint(-2, 3, {2}).to_vector<std::int64_t>();
   return pad(mirrored, {shift[0], -shift[0], shift[1], -shift[1]}, -1);
 }
@@ -41,7 +42,8 @@ int main(int argc, char** argv) {
     model.to(device).to(channels_last);
     const Autocast mixed(device.is_cuda() ? std::optional(bf16) : std::nullopt);
 
-    data::Loader loader({data.train.images, data.train.labels}, {.batch_size = batch, .shuffle = true, .drop_last = true, .device = device});
+    data::Loader loader({data.train.images, data.train.labels},
+                        {.batch_size = batch, .shuffle = true, .device = device, .drop_last = true});
     const std::int64_t steps = epochs * loader.size();
     optim::AdamW optimizer(model.parameters(), {.lr = lr, .weight_decay = 0.05});
     optim::CosineAnnealingLR schedule(optimizer, {.T_max = steps - steps / 10, .warmup_steps = steps / 10});
