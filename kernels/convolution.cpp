@@ -47,7 +47,8 @@ Patches band(const StagedTensors& tensors, const Taps& taps, int64_t first, int6
   const auto sides = [&](std::size_t role) { return Sides{tensors[role].shape[2], tensors[role].shape[3]}; };
   const int64_t height = sides(x)[0], lines = sides(y)[0];
   const auto input_line = [&](int64_t line, int64_t down) {
-    return line / lines * height + std::clamp<int64_t>(line % lines * taps.stride[0] - taps.padding[0] + down, 0, height);
+    return line / lines * height +
+           std::clamp<int64_t>(line % lines * taps.stride[0] - taps.padding[0] + down, 0, height);
   };
   return {.taps = taps,
           .image = sides(x),

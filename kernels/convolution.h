@@ -64,8 +64,8 @@ class StagedTensors {
 struct Patches {
   Taps taps;
   Sides image, kernel, output;
-  int64_t channels;               // in a group
-  int64_t first_line, end_line;   // of y
+  int64_t channels;                // in a group
+  int64_t first_line, end_line;    // of y
   int64_t first_input, end_input;  // the lines of x that they reach
 
   int64_t pixels() const { return (end_line - first_line) * output[1]; }

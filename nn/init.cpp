@@ -22,7 +22,8 @@ Options drawn_for(const char* call, const Tensor& tensor) {
 double fan(const char* call, const Tensor& weight, init::Fan side) {
   check_floating(call, weight);
   if (weight.dim() < 2) {
-    fail(call, "the tensor has shape ", weight.shape(), " and must be a weight [out, in, ...]; use normal_ or uniform_");
+    fail(call, "the tensor has shape ", weight.shape(),
+         " and must be a weight [out, in, ...]; use normal_ or uniform_");
   }
   if (weight.numel() == 0) return 1;
   return static_cast<double>(weight.numel()) / static_cast<double>(weight.size(side == init::Fan::in ? 0 : 1));

@@ -53,7 +53,8 @@ Tensor row_norm(const char* call, const Tensor& x, const Shape& shape, const Aff
   check_floating(call, x);
   check_eps(call, eps);
   Shape kept = x.shape();
-  if (shape.empty() || shape.size() > kept.size() || !std::equal(shape.begin(), shape.end(), kept.end() - shape.size())) {
+  if (shape.empty() || shape.size() > kept.size() ||
+      !std::equal(shape.begin(), shape.end(), kept.end() - shape.size())) {
     fail(call, "the input has shape ", x.shape(), " and must end in the normalised shape ", shape,
          ", which needs at least one dim");
   }
@@ -146,7 +147,8 @@ Tensor layer_norm(const Tensor& x, const Shape& shape, const Tensor& weight, con
 
 Tensor rms_norm(const Tensor& x, const Shape& shape, const Tensor& weight, std::optional<double> eps) {
   check_defined("rms_norm", x);
-  const double least = x.dtype() == f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
+  const double least =
+      x.dtype() == f64 ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
   return row_norm("rms_norm", x, shape, {weight, {}}, eps.value_or(least), false);
 }
 
@@ -159,7 +161,8 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
   const Shape split{groups, channels / groups};
   const Tensor grouped = unflatten(x, 1, split);
   const Folded over = Folded::down_to(grouped.shape(), over_positions({x.size(0), groups, 1}, x));
-  return flatten(normalize({call, over, over_positions(split, x), eps, autocast_result(x)}, grouped, {weight, bias}), 1, 2);
+  return flatten(normalize({call, over, over_positions(split, x), eps, autocast_result(x)}, grouped, {weight, bias}), 1,
+                 2);
 }
 
 namespace nn {
@@ -194,9 +197,10 @@ Tensor BatchNorm::forward(const Tensor& x) const {
   if (!training()) return by_running(how, x, running, affine);
 
   check_momentum(call, options.momentum.value_or(0));
-  Tensor result = options.momentum ? by_batch(how, x, running, affine, *options.momentum)
-                                   : by_batch(how, x, running, affine,
-                                              next_share.with(num_batches_tracked).computed_in(f64).as(wide(x.dtype())).run());
+  Tensor result = options.momentum
+                      ? by_batch(how, x, running, affine, *options.momentum)
+                      : by_batch(how, x, running, affine,
+                                 next_share.with(num_batches_tracked).computed_in(f64).as(wide(x.dtype())).run());
   num_batches_tracked += 1;
   return result;
 }

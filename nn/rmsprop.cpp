@@ -6,7 +6,8 @@ namespace {
 
 Optimizer::Rule rmsprop_rule(const RMSpropOptions& options) {
   const bool centered = options.centered, has_momentum = options.momentum != 0;
-  Optimizer::Rule rule{.name = "RMSprop", .variant = concat(centered ? "centered" : "", has_momentum ? "+momentum" : "")};
+  Optimizer::Rule rule{.name = "RMSprop",
+                       .variant = concat(centered ? "centered" : "", has_momentum ? "+momentum" : "")};
   check_range(rule.name, "alpha", options.alpha, 0, 1);
   check_range(rule.name, "eps", options.eps, 0);
   check_range(rule.name, "momentum", options.momentum, 0);

@@ -15,7 +15,8 @@ namespace {
 
 /// Inputs: the items and their index. They are added into zeros of `shape`, in the wide dtype until the end.
 struct Scatter final : Op {
-  Scatter(const char* call, Shape shape, std::size_t dim, bool ordered = false) : call(call), shape(std::move(shape)), dim(dim), ordered(ordered) {}
+  Scatter(const char* call, Shape shape, std::size_t dim, bool ordered = false)
+      : call(call), shape(std::move(shape)), dim(dim), ordered(ordered) {}
   const char* call;
   Shape shape;
   std::size_t dim;

@@ -37,8 +37,11 @@ struct WindowOp : Op {
   void launch(kernels::Stream& stream, const Tensor& from, const Tensor& to, const Launch& kernel) const {
     if (to.numel() == 0) return;
     const int64_t inner = channels_last ? to.size(1) : 1, outer = to.numel() / (to.size(-2) * to.size(-1) * inner);
-    const kernels::Pooling pooling{windows.kind, {outer, inner, windows.rows, windows.columns}, to.dtype(),
-                                   buffer_of(from).data, buffer_of(to).data};
+    const kernels::Pooling pooling{windows.kind,
+                                   {outer, inner, windows.rows, windows.columns},
+                                   to.dtype(),
+                                   buffer_of(from).data,
+                                   buffer_of(to).data};
     kernels::dispatch(stream, [&](auto& on) { kernel(on, pooling); });
   }
 };
@@ -50,8 +53,11 @@ struct Resample final : WindowOp {
     const Axis &rows = windows.rows, &columns = windows.columns;
     if (windows.kind == Window::adaptive && !transposed && rows.outputs == 1 && columns.outputs == 1) {
       // A whole plane is too much for one thread, and a reduction shares it out.
-      const kernels::Mapping mean{&kernels::Program::identity(1), kernels::wide(in[0].dtype()), in[0].shape(),
-                                  {{.buffer = buffer_of(in[0])}}, {buffer_of(out[0])}};
+      const kernels::Mapping mean{&kernels::Program::identity(1),
+                                  kernels::wide(in[0].dtype()),
+                                  in[0].shape(),
+                                  {{.buffer = buffer_of(in[0])}},
+                                  {buffer_of(out[0])}};
       const double count = static_cast<double>(rows.inputs) * columns.inputs;
       return kernels::dispatch(stream, [&](auto& on) { map_reduce(on, mean, kernels::Fold::sum, count); });
     }

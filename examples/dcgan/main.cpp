@@ -28,17 +28,18 @@ void descend(optim::Optimizer& optimizer, const Tensor& loss) {
 int main(int argc, char** argv) {
   Device device;
   std::string folder = example::kFashionFolder, output = "samples.png";
-  std::int64_t epochs = 5, batch = 128, width = 64;
+  std::int64_t epochs = 5, count = 60000, batch = 128, width = 64;
   example::Program program("Trains a DCGAN on Fashion-MNIST and writes a picture of its samples");
   program.device(device)
       .flag("--data", folder, "The folder of the data set")
       .flag("--output", output, "The PNG file to write after each epoch");
   program.flag("--epochs", epochs, "Passes over the data", 1).flag("--batch", batch, "Images in a step", 2);
-  program.flag("--width", width, "Channels at the finest scale", 1);
+  program.flag("--width", width, "Channels at the finest scale", 1)
+      .flag("--images", count, "How many training images to use", 2);
 
   return program.run(argc, argv, [&] {
     std::cout << device << ": " << describe(device) << '\n';
-    const Tensor images = pad(example::load_fashion(folder).train.images, {2, 2, 2, 2}, -1);
+    const Tensor images = pad(slice(example::load_fashion(folder).train.images, 0, 0, count), {2, 2, 2, 2}, -1);
     manual_seed(0);
     const example::DcganOptions sizes{.width = width, .channels = 1, .doublings = 3};
     example::DcganGenerator generator(sizes);

@@ -46,7 +46,8 @@ void train(LanguageModel& model, const Settings& settings) {
 
   const double lr = settings.lr > 0 ? settings.lr : settings.model.empty() ? 2e-3 : 5e-5;
   optim::AdamW adam(model.gpt.parameters(), {.lr = lr, .betas = {0.9, 0.95}});
-  optim::CosineAnnealingLR schedule(adam, {.T_max = std::max<int64_t>(settings.steps, 1), .warmup_steps = settings.steps / 20});
+  optim::CosineAnnealingLR schedule(
+      adam, {.T_max = std::max<int64_t>(settings.steps, 1), .warmup_steps = settings.steps / 20});
   example::Progress progress(std::to_string(count) + " tokens", settings.steps);
   for (int64_t step = 0; step < settings.steps; ++step) {
     const Tensor places = randint(0, count - length, {settings.batch, 1}, there) + offsets;
@@ -86,8 +87,8 @@ void run(const Settings& settings) {
   if (settings.model.empty() && settings.text.empty()) throw std::runtime_error("give --text, --model or both");
   manual_seed(settings.seed);
   const example::GptOptions small{.vocabulary = 256, .context = settings.length, .width = 128, .heads = 4, .layers = 4};
-  LanguageModel model = settings.model.empty() ? LanguageModel{example::Gpt(small), {}}
-                                               : example::load_published(settings.model);
+  LanguageModel model =
+      settings.model.empty() ? LanguageModel{example::Gpt(small), {}} : example::load_published(settings.model);
   model.gpt.to(settings.device);
   if (!settings.save.empty()) std::filesystem::create_directories(settings.save);  // a bad path fails before the work
   if (!settings.text.empty()) train(model, settings);

@@ -26,7 +26,8 @@ int main(int argc, char** argv) {
   Device device;
   std::string weights_file, picture_file;
   example::Program program("Prints the five likeliest ImageNet classes of a picture");
-  program.device(device).required("weights", weights_file, "model.safetensors of timm/resnet18.a1_in1k or timm/resnet50.a1_in1k");
+  program.device(device).required("weights", weights_file,
+                                  "model.safetensors of timm/resnet18.a1_in1k or timm/resnet50.a1_in1k");
   program.required("picture", picture_file, "A PNG file");
 
   return program.run(argc, argv, [&] {

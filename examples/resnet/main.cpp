@@ -26,12 +26,13 @@ Tensor augment(const Tensor& images) {
 int main(int argc, char** argv) {
   Device device;
   std::string folder = example::kFashionFolder, output;
-  std::int64_t epochs = 8, batch = 250, width = 32;
+  std::int64_t epochs = 8, count = 60000, batch = 250, width = 32;
   double lr = 4e-3;
   example::Program program("Trains a ResNet-18 on Fashion-MNIST");
   program.device(device).flag("--data", folder, "The folder of the data set");
   program.flag("--epochs", epochs, "Passes over the data", 1).flag("--batch", batch, "Images in a step", 2);
   program.flag("--width", width, "Channels of the first stage", 1).flag("--lr", lr, "The highest learning rate");
+  program.flag("--images", count, "How many training images to use", 2);
   program.flag("--save", output, "A safetensors file for the trained weights");
 
   return program.run(argc, argv, [&] {
@@ -42,7 +43,7 @@ int main(int argc, char** argv) {
     model.to(device).to(channels_last);
     const Autocast mixed(device.is_cuda() ? std::optional(bf16) : std::nullopt);
 
-    data::Loader loader({data.train.images, data.train.labels},
+    data::Loader loader({slice(data.train.images, 0, 0, count), slice(data.train.labels, 0, 0, count)},
                         {.batch_size = batch, .shuffle = true, .device = device, .drop_last = true});
     const std::int64_t steps = epochs * loader.size();
     optim::AdamW optimizer(model.parameters(), {.lr = lr, .weight_decay = 0.05});

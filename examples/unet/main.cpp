@@ -54,6 +54,7 @@ int main(int argc, char** argv) {
     const Tensor recovered = model(first, second).to(here);
     std::printf("Squared error on test images: %.4f, against %.4f for the mean of the two views\n",
                 mse_loss(recovered, clean).item(), mse_loss((first + second) / 2, clean).item());
-    if (!output.empty()) example::save_png_grid(output, flatten(slice(stack({first, recovered, clean}), 1, 0, 10), 0, 1), 10);
+    if (!output.empty())
+      example::save_png_grid(output, flatten(slice(stack({first, recovered, clean}), 1, 0, 10), 0, 1), 10);
   });
 }

@@ -98,17 +98,18 @@ void resample(CpuStream& /*stream*/, const Pooling& pooling, bool transposed) {
 void pool_max(CpuStream& /*stream*/, const Pooling& pooling, std::int32_t* winners) {
   cpu::with_floating(pooling.dtype, [&]<class T>(T) {
     using W = Wide<T>;
-    for_each_term<T>(pooling, false, -scalar::infinity<W>(), [&, inner = pooling.planes.inner](const Term& term, W* best) {
-      const T* from = static_cast<const T*>(pooling.from) + term.from_offset;
-      std::int32_t* winner = winners + term.to_offset;
-      if (term.first) std::fill_n(winner, inner, term.from_place);
-      for (int64_t i = 0; i < inner; ++i) {
-        const W value = convert<W>(from[i]);
-        const bool wins = scalar::beats(value, best[i]);
-        best[i] = wins ? value : best[i];
-        winner[i] = wins ? term.from_place : winner[i];
-      }
-    });
+    for_each_term<T>(pooling, false, -scalar::infinity<W>(),
+                     [&, inner = pooling.planes.inner](const Term& term, W* best) {
+                       const T* from = static_cast<const T*>(pooling.from) + term.from_offset;
+                       std::int32_t* winner = winners + term.to_offset;
+                       if (term.first) std::fill_n(winner, inner, term.from_place);
+                       for (int64_t i = 0; i < inner; ++i) {
+                         const W value = convert<W>(from[i]);
+                         const bool wins = scalar::beats(value, best[i]);
+                         best[i] = wins ? value : best[i];
+                         winner[i] = wins ? term.from_place : winner[i];
+                       }
+                     });
   });
 }
 

@@ -78,6 +78,17 @@ Body::Body(const Mapping& mapping, const Loop& vectorised, const Loop* other) : 
   }
 }
 
+std::uint64_t Body::fixed(const Loop& loop, std::size_t first_dim) const {
+  std::uint64_t bits = 0;
+  const std::size_t outputs = mapping_.outputs.size();
+  for (std::size_t i = outputs; i < std::min<std::size_t>(access_.size(), 63); ++i) {
+    const Strides& strides = loop.strides[i];
+    const bool stays = std::all_of(strides.begin() + first_dim, strides.end(), [](int64_t step) { return step == 0; });
+    if (stays && mapping_.inputs[i - outputs].kind == Source::Kind::memory) bits |= std::uint64_t{1} << i;
+  }
+  return bits;
+}
+
 Body::Body(const Mapping& mapping, int width, SmallVector<Access, 8> access)
     : mapping_(mapping), width_(width), access_(std::move(access)) {}
 

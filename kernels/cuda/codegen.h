@@ -18,6 +18,9 @@ class Body {
   Body(const Mapping& mapping, const Loop& vectorised, const Loop* other = nullptr);
   Body(const Mapping& mapping, int width, SmallVector<Access, 8> access);
 
+  /// A bit for each input in memory that stays in place along the dims of `loop` from `first_dim` on.
+  std::uint64_t fixed(const Loop& loop, std::size_t first_dim) const;
+
   int width() const { return width_; }
 
   KernelSource source(std::string_view file, const std::string& entry) const;

@@ -37,12 +37,19 @@ bool try_transpose(CudaStream& stream, const Mapping& mapping, Loop loop) {
 }
 
 void launch_map(CudaStream& stream, const Mapping& mapping, const Loop& loop) {
-  const cuda::Body body(mapping, loop);
-  const int unroll = body.width() == 1 ? 4 : 2;
+  // A small job waits for latency, not for the bus, so it is spread over the most threads: one for each element.
+  constexpr int64_t kSmall = 1 << 16;
+  const bool small = loop.count() <= kSmall;
+  const cuda::Body body = small ? cuda::Body(mapping, 1, SmallVector<Access, 8>(loop.strides.size(), Access::packed))
+                                : cuda::Body(mapping, loop);
+  // Where a block's width is a whole number of rows, each thread stays in its column.
+  const bool by_columns = !small && loop.rank() > 1 && kThreads % (loop.sizes[0] / body.width()) == 0;
+  const std::uint64_t fixed = by_columns ? body.fixed(loop, 1) : 0;
+  const int unroll = small ? 1 : fixed != 0 || body.width() == 1 ? 4 : 2;
   cuda::Words parameters;
   body.add_operands(stream, parameters);
   parameters.add_loop(loop, body.width());
-  const auto entry = instance("map", "Body", cuda::index_type({&loop}), loop.rank(), body.width(), unroll);
+  const auto entry = instance("map", "Body", cuda::index_type({&loop}), loop.rank(), body.width(), unroll, fixed);
   const int64_t blocks = ceil_div(loop.count() / body.width(), kThreads * unroll);
   cuda::launch(stream, body.load(stream, "map.cuh", entry), {blocks}, {kThreads}, parameters);
 }

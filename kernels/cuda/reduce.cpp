@@ -18,13 +18,14 @@ int64_t threads_for(int64_t count, int64_t most) {
 
 /// How threads are laid over the outputs and their terms. See reduce.cuh.
 struct Plan {
-  explicit Plan(const Mapping& mapping)
+  /// `widest` is the most threads of a block that lie side by side across the outputs.
+  explicit Plan(const Mapping& mapping, int64_t widest = 32)
       : loops(reduction_loops(mapping)),
         by_columns(loops.innermost_is_kept),
         body(mapping, by_columns ? loops.kept : loops.reduced, by_columns ? &loops.reduced : &loops.kept) {
     const int64_t outputs = loops.kept.count() / (by_columns ? body.width() : 1);
     const int64_t terms = loops.reduced.count() / (by_columns ? 1 : body.width());
-    lanes = threads_for(ceil_div(terms, kUnroll), by_columns ? kThreads / threads_for(outputs, 32) : kThreads);
+    lanes = threads_for(ceil_div(terms, kUnroll), by_columns ? kThreads / threads_for(outputs, widest) : kThreads);
     blocks = ceil_div(outputs, kThreads / lanes);
     if (blocks < kWantedBlocks / 4)
       splits = std::clamp<int64_t>(terms / (lanes * kLeastSteps), 1, kWantedBlocks / blocks);
@@ -38,9 +39,9 @@ struct Plan {
     parameters.add_loop(loops.reduced, by_columns ? 1 : body.width());
     parameters.add(split_stride);
     parameters.add(divisor);
-    const auto entry = cuda::instance("reduce", "Body", kFolds.at(static_cast<std::size_t>(fold)),
-                                      cuda::index_type({&loops.kept, &loops.reduced}), loops.kept.rank(),
-                                      loops.reduced.rank(), by_columns, body.width(), kUnroll);
+    const auto entry = cuda::instance(
+        "reduce", "Body", kFolds.at(static_cast<std::size_t>(fold)), cuda::index_type({&loops.kept, &loops.reduced}),
+        loops.kept.rank(), loops.reduced.rank(), by_columns, body.width(), kUnroll, body.fixed(loops.reduced, 0));
     const auto block = by_columns ? cuda::Extent{kThreads / lanes, lanes} : cuda::Extent{lanes, kThreads / lanes};
     cuda::launch(stream, body.load(stream, "reduce.cuh", entry), {blocks, grid_splits}, block, parameters);
   }
@@ -72,7 +73,8 @@ void map_reduce(CudaStream& stream, const Mapping& mapping, Fold fold, double di
     second.inputs.push_back({.buffer = dense_buffer(partials, mapping.compute, stacked)});
   }
   Plan(first).launch(stream, fold, 1, plan.splits, numel(shape));
-  Plan(second).launch(stream, fold, divisor, 1, 0);
+  // The partial results are few and in the cache. What counts is how many loads a thread waits for in turn.
+  Plan(second, 2).launch(stream, fold, divisor, 1, 0);
 }
 
 }  // namespace ferry::kernels

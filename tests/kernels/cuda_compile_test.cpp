@@ -48,7 +48,7 @@ bool compiles(const cuda::KernelSource& source, int architecture) {
 
 TEST_CASE("generated kernels compile", "[nvrtc]") {
   for (const DType compute : {f32, f64, i64}) {
-    CHECK(compiles(Everything(compute).source("map.cuh", "map<Body, i32, 2, 1, 1>"), compute == f32 ? 75 : 90));
+    CHECK(compiles(Everything(compute).source("map.cuh", "map<Body, i32, 2, 1, 1, 2>"), compute == f32 ? 75 : 90));
   }
   const Everything single(f32);
   CHECK(compiles(single.source("reduce.cuh", "reduce<Body, Fold::sum, i64, 1, 2, true, 2, 1>"), 90));
@@ -57,28 +57,28 @@ TEST_CASE("generated kernels compile", "[nvrtc]") {
 }
 
 TEST_CASE("hand-written kernels compile", "[nvrtc]") {
-  for (const auto& [file, entry] :
-       std::vector<std::pair<const char*, const char*>>{{"transpose.cuh", "transpose<bf16, f32, 3>"},
-                                                        {"softmax.cuh", "softmax_short<bf16, 8, 4, false>"},
-                                                        {"softmax.cuh", "softmax_long<f64, 1, 4, true>"},
-                                                        {"softmax.cuh", "cross_entropy<f16, 8, 4>"},
-                                                        {"index.cuh", "gather<bool, i32, 2>"},
-                                                        {"index.cuh", "scatter_add<u8, i64, 1>"},
-                                                        {"index.cuh", "scatter_add_in_order<bf16, i32, 1>"},
-                                                        {"add_rows.cuh", "add_rows<bf16, 256>"},
-{"row_norm.cuh", "row_norm<bf16, f32, f32, f16, 8, 3, true>"},
-{"row_norm.cuh", "row_norm_backward<f32, f32, f32, 4, 3, false, true>"},
-{"pool.cuh", "resample<f16, 8, i32, Window::linear, true>"},
-{"pool.cuh", "pool_max<bf16, 8, i32, Window::sliding>"},
-{"pool.cuh", "unpool_max<f64, 1, i64, Window::adaptive>"},
-{"cumsum.cuh", "cumsum_by_thread<i64, 2>"},
-                                                        {"cumsum.cuh", "cumsum_by_block<f16, 1>"},
-                                                        {"sort.cuh", "sort_tiles<bf16, 1024>"},
-                                                        {"sort.cuh", "merge_runs<i64>"},
-                                                        {"patches.cuh", "unfold<f32>"},
-                                                        {"patches.cuh", "fold_patches<f64>"},
-                                                        {"joint_power.cuh", "joint_power<bf16, true, 160, 16384>"},
-                                                        {"stall.cuh", "stall"}}) {
+  for (const auto& [file, entry] : std::vector<std::pair<const char*, const char*>>{
+           {"transpose.cuh", "transpose<bf16, f32, 3>"},
+           {"softmax.cuh", "softmax_short<bf16, 8, 4, false>"},
+           {"softmax.cuh", "softmax_long<f64, 1, 4, true>"},
+           {"softmax.cuh", "cross_entropy<f16, 8, 4>"},
+           {"index.cuh", "gather<bool, i32, 2>"},
+           {"index.cuh", "scatter_add<u8, i64, 1>"},
+           {"index.cuh", "scatter_add_in_order<bf16, i32, 1>"},
+           {"add_rows.cuh", "add_rows<bf16, 256>"},
+           {"row_norm.cuh", "row_norm<bf16, f32, f32, f16, 8, 3, true>"},
+           {"row_norm.cuh", "row_norm_backward<f32, f32, f32, 4, 3, false, true>"},
+           {"pool.cuh", "resample<f16, 8, i32, Window::linear, true>"},
+           {"pool.cuh", "pool_max<bf16, 8, i32, Window::sliding>"},
+           {"pool.cuh", "unpool_max<f64, 1, i64, Window::adaptive>"},
+           {"cumsum.cuh", "cumsum_by_thread<i64, 2>"},
+           {"cumsum.cuh", "cumsum_by_block<f16, 1>"},
+           {"sort.cuh", "sort_tiles<bf16, 1024>"},
+           {"sort.cuh", "merge_runs<i64>"},
+           {"patches.cuh", "unfold<f32>"},
+           {"patches.cuh", "fold_patches<f64>"},
+           {"joint_power.cuh", "joint_power<bf16, true, 160, 16384>"},
+           {"stall.cuh", "stall"}}) {
     CHECK(compiles(cuda::written_kernel(file, entry), 90));
   }
 }

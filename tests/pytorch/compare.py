@@ -1,4 +1,4 @@
-"""Compares ferry on a device with PyTorch on the CPU: op-table rows, layers, optimizers, schedules and files."""
+"""Compares ferry on a device with PyTorch on the CPU: op-table rows, layers, optimizers, whole models and files."""
 
 import argparse
 import sys
@@ -11,6 +11,7 @@ from records import Recorder  # first: it skips the test if there is no PyTorch
 # isort: split
 import files
 import layers
+import models
 import optimizers
 import replay
 
@@ -19,6 +20,7 @@ PARTS = {
     "ops": (lambda recorder: recorder.run("ops"), replay.check_call),
     "layers": (layers.record, layers.check),
     "optimizers": (lambda recorder: recorder.run("optimizers"), optimizers.check),
+    "models": (lambda recorder: recorder.run("models"), models.check),
     "files": (files.record, files.check),
 }
 

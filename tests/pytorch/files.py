@@ -50,7 +50,7 @@ def write_given(folder: Path) -> dict[str, str]:
     return refused
 
 
-def contents(path: Path):
+def contents(path: Path) -> tuple[object, ...]:
     """What a file holds, in a form that compares bit for bit."""
     if path.suffix == ".npy":
         array = np.load(path)

@@ -3,23 +3,17 @@
 from collections.abc import Iterator
 
 import torch
-from records import Record, Recorder
+from records import Record
 from torch_models import MODELS
 
 # As a share of the first loss, against PyTorch in f64. Rounding errors grow as training goes on.
 TOLERANCES = {"f64": 1e-9, "f32": 1e-3, "bf16": 3e-2}
 
 
-def record(recorder: Recorder) -> Iterator[Record]:
-    return recorder.run("models")
-
-
 def check(record: Record) -> Iterator[str]:
-    if "error" in record.notes:
-        yield f"ferry threw {record.notes['error']}"
-        return
     model = MODELS[record.notes["name"]]().double()
     model.load_state_dict(record.group("weights"))
+    optimizer: torch.optim.Optimizer
     if list(model.buffers()):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.002, momentum=0.9)
     else:

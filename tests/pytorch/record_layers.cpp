@@ -22,9 +22,9 @@ struct LayerRow {
 };
 
 /// `call` is an expression in `layer` and the inputs `x[0]`, `x[1]`, ...
-#define CALLED(made, call)                                                       \
-  [] {                                                                           \
-    const auto owned = std::make_shared<std::decay_t<decltype(made)>>(made);                   \
+#define CALLED(made, call)                                                             \
+  [] {                                                                                 \
+    const auto owned = std::make_shared<std::decay_t<decltype(made)>>(made);           \
     return Instance{owned, [&layer = *owned](const List& x) { return listed(call); }}; \
   }
 #define LAYER(...) CALLED((__VA_ARGS__), layer(x[0]))
@@ -47,7 +47,6 @@ const std::vector<LayerRow> kLayers{
     {LAYER(ReLU()), "nn.ReLU()", kRows},
     {LAYER(Sequential(Linear(6, 3), ReLU(), Sequential(Linear(3, 2)))),
      "nn.Sequential(nn.Linear(6, 3), nn.ReLU(), nn.Sequential(nn.Linear(3, 2)))", kRows},
-#if NORMS
     {LAYER(Identity()), "nn.Identity()", kRows},
     {LAYER(LeakyReLU()), "nn.LeakyReLU()", kRows},
     {LAYER(GELU()), "nn.GELU()", kRows},
@@ -65,7 +64,8 @@ const std::vector<LayerRow> kLayers{
     {LAYER(BatchNorm1d(6)), "nn.BatchNorm1d(6)", kRows},
     {LAYER(BatchNorm1d(4, {.momentum = std::nullopt})), "nn.BatchNorm1d(4, momentum=None)", kLines},
     {LAYER(BatchNorm2d(4)), "nn.BatchNorm2d(4)", kImages},
-    {LAYER(BatchNorm2d(4, {.eps = 0.1, .momentum = 0.3, .affine = false})), "nn.BatchNorm2d(4, 0.1, 0.3, False)", kImages},
+    {LAYER(BatchNorm2d(4, {.eps = 0.1, .momentum = 0.3, .affine = false})), "nn.BatchNorm2d(4, 0.1, 0.3, False)",
+     kImages},
     {LAYER(BatchNorm2d(4, {.track_running_stats = false})), "nn.BatchNorm2d(4, track_running_stats=False)", kImages},
     {LAYER(LayerNorm(9)), "nn.LayerNorm(9)", kLines},
     {LAYER(LayerNorm({7, 6}, {.eps = 0.1, .bias = false})), "nn.LayerNorm((7, 6), 0.1, bias=False)", kImages},
@@ -74,8 +74,6 @@ const std::vector<LayerRow> kLayers{
     {LAYER(RMSNorm({7, 6}, {.eps = 0.1, .elementwise_affine = false})), "nn.RMSNorm((7, 6), 0.1, False)", kImages},
     {LAYER(GroupNorm(2, 4)), "nn.GroupNorm(2, 4)", kImages},
     {LAYER(GroupNorm(4, 4, {.eps = 0.1, .affine = false})), "nn.GroupNorm(4, 4, 0.1, False)", kLines},
-#endif
-#if POOLS
     {LAYER(MaxPool2d(2)), "nn.MaxPool2d(2)", kImages},
     {LAYER(MaxPool2d({3, 2}, {.stride = 2, .padding = 1, .dilation = {1, 2}, .ceil_mode = true})),
      "nn.MaxPool2d((3, 2), 2, 1, (1, 2), ceil_mode=True)", kImages},
@@ -86,9 +84,8 @@ const std::vector<LayerRow> kLayers{
     {LAYER(AdaptiveAvgPool2d(1)), "nn.AdaptiveAvgPool2d(1)", kImages},
     {LAYER(AdaptiveAvgPool2d(PlaneSize(3, 8))), "nn.AdaptiveAvgPool2d((3, 8))", kImages},
     {LAYER(Upsample({.scale_factor = 2})), "nn.Upsample(scale_factor=2)", kImages},
-    {LAYER(Upsample({.size = {5, 9}, .mode = Interpolation::bilinear})), "nn.Upsample((5, 9), mode='bilinear')", kImages},
-#endif
-#if CONVS
+    {LAYER(Upsample({.size = {5, 9}, .mode = Interpolation::bilinear})), "nn.Upsample((5, 9), mode='bilinear')",
+     kImages},
     {LAYER(Conv1d(4, 3, 3)), "nn.Conv1d(4, 3, 3)", kLines},
     {LAYER(Conv1d(4, 6, 2, {.stride = 2, .padding = 1, .dilation = 3, .groups = 2, .bias = false})),
      "nn.Conv1d(4, 6, 2, 2, 1, 3, 2, False)", kLines},
@@ -98,7 +95,6 @@ const std::vector<LayerRow> kLayers{
     {LAYER(ConvTranspose2d(4, 3, 2, {.bias = false})), "nn.ConvTranspose2d(4, 3, 2, bias=False)", kImages},
     {LAYER(ConvTranspose2d(4, 6, {3, 2}, {.stride = 2, .padding = 1, .output_padding = {1, 0}, .groups = 2})),
      "nn.ConvTranspose2d(4, 6, (3, 2), 2, 1, (1, 0), 2)", kImages},
-#endif
 
     {LAYER(LSTM(9, 3)), "nn.LSTM(9, 3)", kLines},
     {LAYER(LSTM(6, 3, {.bias = false})), "nn.LSTM(6, 3, bias=False)", kRows},
@@ -108,15 +104,22 @@ const std::vector<LayerRow> kLayers{
      {real({2, 5, 2}), real({4, 2, 3}), real({4, 2, 3})},
      "layer(a, (b, c))"},
     {CALLED((LSTM(2, 3, {.num_layers = 2, .bidirectional = true})), layer(x[0], {}, x[1])),
-     "nn.LSTM(2, 3, 2, bidirectional=True)", {real({5, 3, 2}), kLengths}, kPacked},
+     "nn.LSTM(2, 3, 2, bidirectional=True)",
+     {real({5, 3, 2}), kLengths},
+     kPacked},
     {LAYER(GRU(9, 3)), "nn.GRU(9, 3)", kLines},
     {CALLED((GRU(2, 3, {.num_layers = 2, .bias = false, .batch_first = true})), layer(x[0], x[1])),
-     "nn.GRU(2, 3, 2, False, True)", {real({2, 5, 2}), real({2, 2, 3})}, "layer(a, b)"},
+     "nn.GRU(2, 3, 2, False, True)",
+     {real({2, 5, 2}), real({2, 2, 3})},
+     "layer(a, b)"},
     {CALLED((GRU(2, 3, {.num_layers = 2, .bidirectional = true})), layer(x[0], {}, x[1])),
-     "nn.GRU(2, 3, 2, bidirectional=True)", {real({5, 3, 2}), kLengths}, kPacked},
-#if ATTENTION
-    {CALLED((MultiheadAttention(6, 2)), layer(x[0], x[0], x[0])), "nn.MultiheadAttention(6, 2)", kRows, "layer(a, a, a)[0]"},
-    {CALLED((MultiheadAttention(9, 3, {.bias = false, .batch_first = true})), layer(x[0], x[0], x[0], {.is_causal = true})),
+     "nn.GRU(2, 3, 2, bidirectional=True)",
+     {real({5, 3, 2}), kLengths},
+     kPacked},
+    {CALLED((MultiheadAttention(6, 2)), layer(x[0], x[0], x[0])), "nn.MultiheadAttention(6, 2)", kRows,
+     "layer(a, a, a)[0]"},
+    {CALLED((MultiheadAttention(9, 3, {.bias = false, .batch_first = true})),
+            layer(x[0], x[0], x[0], {.is_causal = true})),
      "nn.MultiheadAttention(9, 3, bias=False, batch_first=True)", kLines,
      "layer(a, a, a, attn_mask=torch.ones(4, 4).triu(1).bool())[0]"},
     {CALLED((MultiheadAttention(4, 2, {.kdim = 3, .vdim = 5})),
@@ -124,7 +127,6 @@ const std::vector<LayerRow> kLayers{
      "nn.MultiheadAttention(4, 2, kdim=3, vdim=5)",
      {real({2, 2, 4}), real({3, 2, 3}), real({3, 2, 5}), {{2, 3}, 0, 0, boolean, {0, 0, 1, 1, 0, 0}}, real({4, 2, 3})},
      "layer(a, b, c, key_padding_mask=d, attn_mask=e)[0]"},
-#endif
 };
 
 /// Many new layers' states, stacked: enough to tell their distribution.

@@ -38,7 +38,8 @@ void record_training(const std::string& name, const Make& make, const List& batc
       List losses;
       for (int step = 0; step < kSteps; ++step) {
         List batch;
-        for (const Tensor& all : batches) batch.push_back(all[step].to(is_floating(all.dtype()) ? held : i64).to(device));
+        for (const Tensor& all : batches)
+          batch.push_back(all[step].to(is_floating(all.dtype()) ? held : i64).to(device));
         optimizer.zero_grad();
         losses.push_back(loss_of(model, batch));
         losses.back().backward();
@@ -59,27 +60,35 @@ TEST_CASE("record models", "[.]") {
   const auto noisy = [&] { return images + 0.5 * randn_like(images); };
   const Tensor tokens = remainder(cumsum(randint(1, 3, {kSteps, 4, 33}), 2), 23) + 1;
 
-  const example::ResNetOptions small{.blocks = {1, 1, 1, 1}, .channels = 1, .width = 8, .classes = 4, .small_images = true};
-  record_training("resnet", [&] { return example::ResNet(small); }, {noisy(), labels},
-                  [](auto& model, const List& x) { return cross_entropy(model(x[0]), x[1]); });
-  record_training("unet", [] { return example::UNet(1, 8); }, {noisy(), noisy(), images},
-                  [](auto& model, const List& x) { return mse_loss(model(x[0], x[1]), x[2]); });
-  record_training("dcgan", [] { return Gan(); }, {randn({kSteps, 16, 8}), images}, [](Gan& model, const List& x) {
-    const Tensor fake = model.discriminator(model.generator(x[0])), real = model.discriminator(x[1]);
-    return binary_cross_entropy_with_logits(fake, zeros_like(fake)) + binary_cross_entropy_with_logits(real, ones_like(real));
-  });
-  record_training("gpt2", [] { return example::Gpt({.vocabulary = 24, .context = 32, .width = 64, .heads = 2, .layers = 2}); },
-                  {slice(tokens, 2, 0, -1), slice(tokens, 2, 1)},
-                  [](auto& model, const List& x) { return cross_entropy(flatten(model(x[0]), 0, 1), flatten(x[1])); });
+  const example::ResNetOptions small{
+      .blocks = {1, 1, 1, 1}, .channels = 1, .width = 8, .classes = 4, .small_images = true};
+  record_training(
+      "resnet", [&] { return example::ResNet(small); }, {noisy(), labels},
+      [](auto& model, const List& x) { return cross_entropy(model(x[0]), x[1]); });
+  record_training(
+      "unet", [] { return example::UNet(1, 8); }, {noisy(), noisy(), images},
+      [](auto& model, const List& x) { return mse_loss(model(x[0], x[1]), x[2]); });
+  record_training(
+      "dcgan", [] { return Gan(); }, {randn({kSteps, 16, 8}), images},
+      [](Gan& model, const List& x) {
+        const Tensor fake = model.discriminator(model.generator(x[0])), real = model.discriminator(x[1]);
+        return binary_cross_entropy_with_logits(fake, zeros_like(fake)) +
+               binary_cross_entropy_with_logits(real, ones_like(real));
+      });
+  record_training(
+      "gpt2", [] { return example::Gpt({.vocabulary = 24, .context = 32, .width = 64, .heads = 2, .layers = 2}); },
+      {slice(tokens, 2, 0, -1), slice(tokens, 2, 1)},
+      [](auto& model, const List& x) { return cross_entropy(flatten(model(x[0]), 0, 1), flatten(x[1])); });
   const Tensor words = transpose(tokens, 1, 2);
-  record_training("seq2seq", [] { return example::Seq2Seq(24, 24, 16); },
-                  {slice(words, 1, 0, 7), randint(1, 8, {kSteps, 4}), slice(words, 1, 0, 5), slice(words, 1, 1, 6)},
-                  [](auto& model, const List& x) { return cross_entropy(flatten(model(x[0], x[1], x[2]), 0, 1), flatten(x[3])); });
+  record_training(
+      "seq2seq", [] { return example::Seq2Seq(24, 24, 16); },
+      {slice(words, 1, 0, 7), randint(1, 8, {kSteps, 4}), slice(words, 1, 0, 5), slice(words, 1, 1, 6)},
+      [](auto& model, const List& x) { return cross_entropy(flatten(model(x[0], x[1], x[2]), 0, 1), flatten(x[3])); });
 }
 
-TEST_CASE("record a pretrained resnet", "[.]") {
+TEST_CASE("record a published resnet", "[.]") {
   const Device device = record_device();
-  const StateDict weights = load_safetensors(record_folder() + "/pretrained");
+  const StateDict weights = load_safetensors(record_folder() + "/published");
   Record{}.write([&](Record& record) {
     example::ResNet model(weights.contains("layer1.0.conv3.weight") ? example::kResNet50 : example::kResNet18);
     model.load_state_dict(weights);
@@ -87,7 +96,7 @@ TEST_CASE("record a pretrained resnet", "[.]") {
     const NoGrad no_grad;
     const Tensor images = randn({2, 3, 224, 224});
     record.add("call", List{images, model(images.to(device))});
-    record.add("weights", model.state_dict());
+    save_safetensors(record_folder() + "/saved", model.state_dict());
   });
 }
 

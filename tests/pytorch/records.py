@@ -11,6 +11,7 @@ SKIPPED = 4  # the exit code of Catch2 when it skips, which ctest is told about
 
 try:
     import torch
+    import torchvision  # noqa: F401
     from safetensors import safe_open
 except ImportError as error:
     print(f"skipped: {sys.executable} has no {error.name}")

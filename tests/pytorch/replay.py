@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Iterator
+from typing import Any
 
 import differences
 import torch
@@ -11,12 +12,12 @@ from records import Record
 TOLERANCES = {"f64": 1e-11, "f32": 2e-5, "i32": 2e-5}
 
 
-def evaluate(expression: str, **names):
+def evaluate(expression: str, **names: object) -> Any:
     """The expressions are written in the C++ sources of these tests."""
     return eval(expression, {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, **names})
 
 
-def flatten(result) -> list[torch.Tensor]:
+def flatten(result: Any) -> list[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else [x for part in result for x in flatten(part)]
 
 

@@ -4,7 +4,7 @@ list(FILTER recorders INCLUDE REGEX "(${FERRY_TEST_FILES}.)")
 target_sources(ferry_tests PRIVATE ${recorders})
 
 find_program(FERRY_PEER_PYTHON NAMES ${PROJECT_SOURCE_DIR}/.deps/peer/bin/python python3
-             DOC "A Python with torch, safetensors and numpy, for the comparison with PyTorch")
+             DOC "A Python with torch, torchvision, safetensors and numpy, for the comparison with PyTorch")
 
 # Runs a script of this folder on the CPU and on the GPU. Without Python, PyTorch or a GPU it is reported as skipped.
 function(ferry_add_comparison name script)
@@ -22,10 +22,12 @@ endfunction()
 
 ferry_add_comparison(library compare.py $<TARGET_FILE:ferry_tests>)
 
+set(FERRY_PUBLISHED_MODELS ${PROJECT_SOURCE_DIR}/.deps/models CACHE PATH "Downloads of GPT-2 and timm's ResNets")
+ferry_add_comparison(resnet resnet.py $<TARGET_FILE:ferry_tests> ${FERRY_PUBLISHED_MODELS})
+
 if(TARGET ferry_examples_gpt2)
-  set(FERRY_GPT2_FOLDER ${PROJECT_SOURCE_DIR}/.deps/gpt2 CACHE PATH "A download of openai-community/gpt2, for its test")
   add_executable(gpt2_logits ${CMAKE_CURRENT_LIST_DIR}/gpt2_logits.cpp)
   ferry_own_target(gpt2_logits)
   target_link_libraries(gpt2_logits PRIVATE ferry_examples_gpt2)
-  ferry_add_comparison(gpt2 gpt2.py $<TARGET_FILE:gpt2_logits> ${FERRY_GPT2_FOLDER})
+  ferry_add_comparison(gpt2 gpt2.py $<TARGET_FILE:gpt2_logits> ${FERRY_PUBLISHED_MODELS}/gpt2)
 endif()

@@ -30,11 +30,12 @@ struct Names {
   std::array<Descriptor::Name, 3> tensors;
 };
 
-#define FERRY_NAMES(operation, kind, x, w, y)                                                             \
-  {                                                                                                       \
-    CUDNN_BACKEND_OPERATION_CONVOLUTION_##operation##_DESCRIPTOR, FERRY_NAME(kind, ALPHA),                \
-        FERRY_NAME(kind, BETA), FERRY_NAME(kind, CONV_DESC),                                              \
-        {FERRY_NAME(kind, x), FERRY_NAME(kind, w), FERRY_NAME(kind, y)}                                   \
+#define FERRY_NAMES(operation, kind, x, w, y)                                                                      \
+  {                                                                                                                \
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_##operation##_DESCRIPTOR, FERRY_NAME(kind, ALPHA), FERRY_NAME(kind, BETA), \
+        FERRY_NAME(kind, CONV_DESC), {                                                                             \
+      FERRY_NAME(kind, x), FERRY_NAME(kind, w), FERRY_NAME(kind, y)                                                \
+    }                                                                                                              \
   }
 #define FERRY_NAME(kind, part) CUDNN_ATTR_OPERATION_CONVOLUTION_##kind##_##part
 constexpr std::array<Names, 3> kNames{{FERRY_NAMES(BACKWARD_DATA, BWD_DATA, DX, W, DY),
@@ -117,8 +118,8 @@ Wishes wishes_for(const Problem& problem, const StagedTensors& tensors) {
 bool convolve(CudaStream& stream, const Convolution& convolution) {
   const Session session(stream);
   if (session.handle() == nullptr) return false;
-  Problem problem{convolution.result,        convolution.tensors[x].dtype, {}, convolution.taps,
-                  convolution.channels_last, convolution.deterministic};
+  Problem problem{convolution.result, convolution.tensors[x].dtype, {},
+                  convolution.taps,   convolution.channels_last,    convolution.deterministic};
   const StagedTensors tensors(stream, convolution, problem.dtype, problem.channels_last);
   for (const auto role : {x, w, y}) std::copy_n(tensors[role].shape.begin(), 4, problem.shapes[role].begin());
   const std::array addresses{tensors[x].data, tensors[w].data, tensors[y].data};

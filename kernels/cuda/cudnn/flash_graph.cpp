@@ -28,7 +28,7 @@ void check(frontend::error_t status) {
 std::int64_t uid_of(std::size_t slot) { return static_cast<std::int64_t>(slot) + 1; }
 
 void add_attention(frontend::graph::Graph& graph, const Attention& problem) {
-  const auto describe = [&](frontend::graph::Tensor_attributes& tensor, Attention::Slot slot) -> auto& {
+  const auto describe = [&](frontend::graph::Tensor_attributes & tensor, Attention::Slot slot) -> auto& {
     const auto& [shape, strides] = problem.operands[slot];
     if (slot == log_sum) tensor.set_data_type(frontend::DataType_t::FLOAT);
     return tensor.set_uid(uid_of(slot))

@@ -28,12 +28,13 @@ __global__ void __launch_bounds__(Threads) add_rows(const T* __restrict__ items,
     i64 chosen[kReads];
     bool owned[kReads];
 #pragma unroll
-    for (int r = 0; r < kReads; ++r) chosen[r] = index[minimum(start + r * Threads + threadIdx.x, p.rows - 1) * p.index_step];
+    for (int r = 0; r < kReads; ++r)
+      chosen[r] = index[minimum(start + r * Threads + threadIdx.x, p.rows - 1) * p.index_step];
 #pragma unroll
     for (int r = 0; r < kReads; ++r) {
       const int place = r * Threads + threadIdx.x;
-      owned[r] = start + place < p.rows && (chosen[r] & (p.owners - 1)) == owner &&
-                 reporter.accepts(chosen[r], p.table_rows);
+      owned[r] =
+          start + place < p.rows && (chosen[r] & (p.owners - 1)) == owner && reporter.accepts(chosen[r], p.table_rows);
       const u32 ballot = __ballot_sync(~0U, owned[r]);
       if (place % 32 == 0) ballots[place / 32] = ballot;
     }
@@ -60,7 +61,8 @@ __global__ void __launch_bounds__(Threads) add_rows(const T* __restrict__ items,
       }
 #pragma unroll
       for (int r = 0; r < kReads; ++r) {
-        if (first + r < listed) atomicAdd(table + targets[first + r] * p.table_step + column, convert<Wide<T>>(values[r]));
+        if (first + r < listed)
+          atomicAdd(table + targets[first + r] * p.table_step + column, convert<Wide<T>>(values[r]));
       }
     }
   }

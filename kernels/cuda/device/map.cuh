@@ -1,5 +1,6 @@
 // A pointwise program over a loop nest. Each thread takes U packs of V elements, a block's width apart, and issues all
-// its loads before it computes, so that enough bytes are in flight to fill the memory bus.
+// its loads before it computes, so that enough bytes are in flight to fill the memory bus. Bit b of Fixed says that
+// buffer b is at the same place for all U, as a value for each channel often is, and so it is read once.
 #pragma once
 
 #include "operands.cuh"
@@ -12,7 +13,7 @@ struct MapParameters {
   Loop<Buffers, Rank> loop;
 };
 
-template <class Body, class I, int Rank, int V, int U>
+template <class Body, class I, int Rank, int V, int U, u64 Fixed = 0>
 __global__ void __launch_bounds__(256) map(const __grid_constant__ MapParameters<Body::kBuffers, Rank> p) {
   const I first = I(blockIdx.x) * (256 * U) + I(threadIdx.x), count = I(p.loop.count);
   if (first >= count) return;
@@ -24,6 +25,7 @@ __global__ void __launch_bounds__(256) map(const __grid_constant__ MapParameters
     // A pack past the end reads the first one again: a branch here would make each load wait for the last.
     const I position = first + u * 256;
     p.loop.template advance<V>(position < count ? position : first, offsets[u]);
+    hold_fixed<Fixed>(offsets[0], offsets[u]);
     Body::template read<V>(p.operands, offsets[u], steps, lanes[u].inputs);
   }
   typename Body::T results[U][Body::kOutputs][V];

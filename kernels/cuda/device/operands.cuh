@@ -134,6 +134,15 @@ struct Lanes {
   }
 };
 
+/// Gives the buffers named by the bits of `Fixed` their `first` offsets, which lets the compiler merge their loads.
+template <u64 Fixed, class I, int Buffers>
+void hold_fixed(const I (&first)[Buffers], I (&offsets)[Buffers]) {
+#pragma unroll
+  for (int b = 0; b < Buffers && b < 64; ++b) {
+    if (Fixed >> b & 1) offsets[b] = first[b];
+  }
+}
+
 template <class I, int Buffers, int Rank>
 void innermost_steps(const Loop<Buffers, Rank>& loop, I (&steps)[Buffers]) {
 #pragma unroll

@@ -1,7 +1,8 @@
 // A pointwise program whose results are folded. threadIdx.x always runs along the dim that is innermost in memory, in
 // packs of V: along the terms of one output (rows), or across V outputs at once (columns). The threads that share an
 // output each fold every n-th term, U loads at a time, and then fold with one another in a fixed tree. blockIdx.y
-// splits the terms further when there are too few outputs to fill the GPU.
+// splits the terms further when there are too few outputs to fill the GPU. Bit b of Fixed says that buffer b is the
+// same for all terms of an output, and so it is read once.
 #pragma once
 
 #include "operands.cuh"
@@ -17,7 +18,7 @@ struct ReduceParameters {
   f64 divisor;
 };
 
-template <class Body, Fold F, class I, int KeptRank, int ReducedRank, bool Columns, int V, int U>
+template <class Body, Fold F, class I, int KeptRank, int ReducedRank, bool Columns, int V, int U, u64 Fixed = 0>
 __global__ void __launch_bounds__(256)
     reduce(const __grid_constant__ ReduceParameters<Body::kBuffers, KeptRank, ReducedRank> p) {
   using T = typename Body::T;
@@ -48,6 +49,7 @@ __global__ void __launch_bounds__(256)
       for (int b = 0; b < kBuffers; ++b) offsets[b] = base[b];
       const I term = first + u * lanes;
       p.reduced.template advance<Columns ? 1 : V>(term < terms ? term : first, offsets);
+      hold_fixed<Fixed>(base, offsets);
       Body::template read<V>(p.operands, offsets, steps, loaded[u].inputs);
     }
 #pragma unroll

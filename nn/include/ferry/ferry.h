@@ -18,8 +18,8 @@
 #include <ferry/norms.h>
 #include <ferry/ops.h>
 #include <ferry/optim.h>
-#include <ferry/precision.h>
 #include <ferry/pooling.h>
+#include <ferry/precision.h>
 #include <ferry/random.h>
 #include <ferry/recompute.h>
 #include <ferry/recurrent.h>

@@ -1,1 +1,0 @@
-ferry_benchmark(cudnn main.cpp)

@@ -1,1 +1,0 @@
-ferry_benchmark(layers main.cpp)

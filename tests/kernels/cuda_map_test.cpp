@@ -1,0 +1,50 @@
+// The op table's samples are small. Larger tensors take other kernels: vectors, values held for a column, split sums.
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+TEST_CASE("large pointwise ops and sums match the CPU's in every way of reading an operand", "[map][gpu]") {
+  const Device device = gpu_devices().front();
+  const auto results = [](const Tensor& wider, const Tensor& row, const Tensor& column) {
+    const Tensor x = slice(wider, 1, 8).contiguous(), shifted = narrow(wider, 1, 1, x.size(1));
+    const Tensor across = transpose(transpose(x, 0, 1).contiguous(), 0, 1);
+    const Tensor weight = row.detach().requires_grad_(), scale = column.detach().requires_grad_();
+    const List sums = grad({where(x > 0, weight, scale)}, {weight, scale}, {.grad_outputs = {shifted}});
+    return List{x * row, x * column, x + shifted, x + across, x + row[0], sums[0], sums[1], sum(x, 0), sum(x, 1)};
+  };
+  manual_seed(0);
+  for (const std::int64_t columns : {8, 64, 1024, 24, 1, 37}) {
+    for (const DType dtype : {f32, bf16}) {
+      CAPTURE(columns, dtype);
+      // Small whole numbers, whose sums are exact in any order.
+      const auto draw = [&](const Shape& shape) { return randint(-3, 4, shape).to(dtype); };
+      const std::int64_t rows = 200'001 / columns;
+      const Tensor wider = draw({rows, columns + 8}), row = draw({columns}), column = draw({rows, 1});
+      const List wanted = results(wider, row, column),
+                 got = results(wider.to(device), row.to(device), column.to(device));
+      for (std::size_t i = 0; i < got.size(); ++i) {
+        CAPTURE(i);
+        CHECK(all(got[i].to(cpu()) == wanted[i]).item<bool>());
+      }
+    }
+  }
+}
+
+TEST_CASE("a large batch norm matches the CPU's in both layouts", "[map][gpu]") {
+  const Device device = gpu_devices().front();
+  const auto results = [](const List& given, const Options& options, MemoryFormat format) {
+    List in;
+    for (const Tensor& x : given) in.push_back(x.to(*options.device).to(*options.dtype).detach().requires_grad_());
+    const Tensor y = batch_norm(in[0].to(format), {}, {}, in[1], in[2], {.training = true});
+    List all = grad({y}, {in[0], in[1], in[2]}, {.grad_outputs = {in[3].detach().to(format)}});
+    all.push_back(y);
+    return all;
+  };
+  manual_seed(0);
+  const List given{randn({9, 64, 15, 16}) + 5, randn({64}), randn({64}), randn({9, 64, 15, 16}) / 8};
+  for (const MemoryFormat format : {channels_last, MemoryFormat::contiguous}) {
+    const List wanted = results(given, {f64, cpu()}, format), got = results(given, {f32, device}, format);
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(matches(got[i], wanted[i], 2e-5));
+  }
+}
