@@ -48,6 +48,11 @@ target_compile_options(ferry PRIVATE -fno-semantic-interposition)
 target_link_options(ferry PRIVATE -Wl,-Bsymbolic-functions)
 target_link_libraries(ferry PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
+# A third of the time to compile a file goes into the standard library's headers.
+set(FERRY_STANDARD_HEADERS <algorithm> <array> <atomic> <cmath> <functional> <map> <memory> <mutex> <numeric> <optional>
+                           <shared_mutex> <span> <sstream> <string> <unordered_map> <vector>)
+target_precompile_headers(ferry PRIVATE ${FERRY_STANDARD_HEADERS})
+
 foreach(layer kernels engine comm nn)
   add_subdirectory(${layer})
   target_include_directories(ferry PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/${layer}/include>)

@@ -1,4 +1,4 @@
-ferry_glob(sources *.cpp ops/*.cpp files/*.cpp)
+ferry_glob(sources *.cpp ops/*.cpp files/*.cpp compile/*.cpp compile/passes/*.cpp)
 target_sources(ferry PRIVATE ${sources})
 
 # The JSON library is headers only, so the installed package need not find it.

@@ -10,6 +10,7 @@
 #include "engine/history.h"
 #include "engine/joint.h"
 #include "engine/tape.h"
+#include "engine/trace.h"
 
 namespace ferry {
 namespace {
@@ -176,6 +177,7 @@ class Pass {
       gradient = replacement.to(gradient.dtype());
     }
     if (accumulates_ && step.node->leaf != nullptr && step.grads[0].defined()) {
+      if (Trace* trace = Trace::active()) trace->gradient(step.node, Use::read);
       accumulate(*step.node->leaf, std::exchange(step.grads[0], Tensor()));
     }
   }

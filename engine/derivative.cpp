@@ -20,6 +20,8 @@ Gradients rule(kernels::Function function, Expr g, Expr a, Expr b, Expr y) {
   constexpr double kErfScale = 2 * std::numbers::inv_sqrtpi;
   switch (function) {
     case F::neg: return {-g};
+    case F::as_bf16:
+    case F::as_f16: return {g};
     case F::abs: return {chain(g, sign(a))};
     case F::sqrt: return {chain(g, 0.5 / y)};
     case F::rsqrt: return {chain(g, -0.5 * y * y * y)};

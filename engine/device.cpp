@@ -6,6 +6,7 @@
 
 #include "engine/check.h"
 #include "engine/storage.h"
+#include "engine/trace.h"
 
 namespace ferry {
 
@@ -53,6 +54,7 @@ int cuda_device_count() { return kernels::cuda_device_count(); }
 std::string describe(const Device& device) { return backend_of(device).describe(); }
 
 void synchronize(const Device& device) {
+  refuse_in_trace("synchronize", "wait for a device; do that after the call");
   kernels::Backend& backend = backend_of(device);
   backend.communication().synchronize();
   backend.compute().synchronize();

@@ -47,14 +47,30 @@ bool overlaps_shifted(const Tensor& source, const Tensor& target) {
 
 /// Only ever run into its targets.
 struct UpdateEach final : Op {
-  UpdateEach(const FormulaBody& body, const std::vector<Scalar>& numbers) : body(body), numbers(numbers) {}
+  UpdateEach(const FormulaBody& body, std::vector<Scalar> numbers) : body(body), numbers(std::move(numbers)) {}
   const FormulaBody& body;
-  const std::vector<Scalar>& numbers;
+  std::vector<Scalar> numbers;
 
   std::string_view name() const override { return body.name; }
   OpClass op_class() const override { return OpClass::pointwise; }
   Specs infer(Inputs /*inputs*/) const override { return {}; }
   Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  /// Apart, each job can start as soon as its own arguments are ready. Scalars are not worth a kernel each.
+  bool lower(Inputs inputs, Outputs outputs) const override {
+    if (std::all_of(outputs.begin(), outputs.end(), [](const Tensor& target) { return target.dim() == 0; }))
+      return false;
+    const std::size_t reads = body.program.inputs() - numbers.size(), writes = body.program.results().size();
+    for (std::size_t job = 0; job < outputs.size() / writes; ++job) {
+      Arguments arguments;
+      for (const Tensor& input : inputs.subspan(job * reads, reads)) arguments.push_back(input);
+      for (const Scalar& number : numbers) arguments.push_back(number);
+      Call(body, Result::floating, arguments, {})
+          .computed_in(outputs[0].dtype())
+          .into(outputs.subspan(job * writes, writes));
+    }
+    return true;
+  }
 
   void run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const override {
     const std::size_t reads = body.program.inputs() - numbers.size(), writes = body.program.results().size();
@@ -191,8 +207,8 @@ DType Call::dtype() const { return op_->dtypes.front(); }
 
 Tensors Call::run_all() { return apply_all(op_, tensors_); }
 
-void Call::into(std::initializer_list<Tensor> targets) {
-  const Tensor& first = *targets.begin();
+void Call::into(Outputs targets) {
+  const Tensor& first = targets.front();
   if (!tensors_.empty()) check_same_device(op_->label, {first, tensors_.front()});
   if (!op_->reduction && op_->shape != first.shape()) {
     if (broadcast_shapes(op_->label, first.shape(), op_->shape) != first.shape()) {
@@ -206,7 +222,7 @@ void Call::into(std::initializer_list<Tensor> targets) {
     const auto disturbs = [&](const Tensor& target) { return overlaps_shifted(tensor, target); };
     if (std::any_of(targets.begin(), targets.end(), disturbs)) tensor = tensor.clone();
   }
-  apply_into(*op_, tensors_, {targets.begin(), targets.size()});
+  apply_into(op_, tensors_, targets);
 }
 
 Formula::Formula(std::string_view name, Result result, std::size_t arguments,
@@ -229,7 +245,7 @@ void Formula::update_each(const std::vector<Job>& jobs, const std::vector<Scalar
     for (const Tensor& argument : job.arguments) inputs.push_back(argument);
     for (const Tensor& target : job.targets) targets.push_back(target);
   }
-  if (!jobs.empty()) apply_into(UpdateEach(*body_, numbers), inputs, targets);
+  if (!jobs.empty()) apply_into(std::make_shared<const UpdateEach>(*body_, numbers), inputs, targets);
 }
 
 }  // namespace ferry

@@ -105,7 +105,8 @@ class Call {
   Tensors run_all();
 
   /// Writes the results into existing tensors, unseen by the tape. An argument may overlap a target in any way.
-  void into(std::initializer_list<Tensor> targets);
+  void into(Outputs targets);
+  void into(std::initializer_list<Tensor> targets) { into(Outputs(targets.begin(), targets.size())); }
 
  private:
   std::shared_ptr<FormulaOp> op_;

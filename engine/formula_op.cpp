@@ -36,7 +36,7 @@ Specs FormulaOp::infer(Inputs inputs) const {
     // Results keep the inputs' order in memory, so that channels-last stays channels-last.
     SmallVector<kernels::Buffer, 3> buffers;
     kernels::BufferList list;
-    for (const Tensor& input : inputs) buffers.push_back(buffer_of(input));
+    for (const Tensor& input : inputs) buffers.push_back({nullptr, input.dtype(), input.shape(), input.strides()});
     for (const kernels::Buffer& buffer : buffers) list.push_back(&buffer);
     layout = Layout::in_order(shape, kernels::memory_order(shape, list));
   }

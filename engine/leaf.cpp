@@ -3,6 +3,7 @@
 
 #include "engine/history.h"
 #include "engine/tape.h"
+#include "engine/trace.h"
 
 namespace ferry {
 namespace {
@@ -45,6 +46,9 @@ bool Tensor::requires_grad() const {
 bool Tensor::is_leaf() const { return edge_of(*this).node == nullptr || leaf_of(*this) != nullptr; }
 
 const Tensor& Tensor::requires_grad_(bool required) const {
+  if (Trace* trace = Trace::active(); trace != nullptr && leaf_of(*this) != nullptr) {
+    trace->flag({edge_of(*this).node, &leaf_of(*this)->frozen}, Use::write);
+  }
   if (required == requires_grad()) return *this;
   check_leaf("requires_grad_", *this, "use detach() to get one without history");
   check_floating("requires_grad_", *this);
@@ -56,6 +60,7 @@ Tensor Tensor::grad() const {
   check_leaf("grad", *this, "ask ferry::grad for its gradient, or see it with register_hook");
   Leaf* leaf = leaf_of(*this);
   if (leaf == nullptr) return {};
+  if (Trace* trace = Trace::active()) trace->gradient(edge_of(*this).node, Use::read);
   const std::lock_guard lock(leaf->mutex);
   return leaf->grad;
 }
@@ -73,6 +78,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
     kept = with_layout(gradient.detach(), impl(*this).layout.packed());
   }
   Leaf& leaf = make_leaf(*this);
+  if (Trace* trace = Trace::active()) trace->gradient(edge_of(*this).node, Use::write);
   const std::lock_guard lock(leaf.mutex);
   leaf.grad = kept;
 }
@@ -90,6 +96,7 @@ HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) cons
 
 void replace_storage(const Tensor& target, const Tensor& value, const Tensor& gradient) {
   detail::TensorImpl& own = impl(target);
+  own.storage->retire();
   own.storage = impl(value).storage;
   own.layout = impl(value).layout;
   own.dtype = value.dtype();

@@ -8,6 +8,7 @@
 #include "engine/history.h"
 #include "engine/interceptor.h"
 #include "engine/tape.h"
+#include "engine/trace.h"
 
 namespace ferry {
 namespace {
@@ -47,16 +48,18 @@ void check_anomaly(const Op& op, bool inputs_were_clean, Outputs outputs) {
        outputs.front().device(), "; keep its inputs inside the op's domain, with clamp or where");
 }
 
-void launch(const Op& op, Inputs inputs, Outputs outputs, Writes writes) {
+void launch(const OpPointer& primitive, Inputs inputs, Outputs outputs, Writes writes) {
   if (Interceptor* interceptor = innermost_interceptor) {
     const Scoped passed(innermost_interceptor, interceptor->outer());
     Tensors reads(inputs.begin(), inputs.end()), written(outputs.begin(), outputs.end());
     interceptor->intercept(reads, written, writes);
-    return launch(op, reads, written, writes);
+    return launch(primitive, reads, written, writes);
   }
   if (writes == Writes::in_place) {
     for (const Tensor& target : outputs) impl(target).storage->count_write();
   }
+  if (Trace* trace = Trace::active()) return trace->launch(primitive, inputs, outputs);
+  const Op& op = *primitive;
   const bool watched = modes().detect_anomaly && !holds_nan(inputs);
   kernels::Stream& stream = impl(outputs.front()).storage->backend().compute();
   if (!crosses_devices(op)) {
@@ -97,14 +100,20 @@ Tensors apply_all(const OpPointer& op, Inputs inputs) {
     if (std::optional<Tensors> outputs = op->decompose(inputs)) return std::move(*outputs);
   }
   Tensors outputs = make_outputs(*op, inputs);
-  if (op->op_class() != OpClass::view && !outputs.empty()) launch(*op, inputs, outputs, Writes::fresh);
+  if (op->op_class() != OpClass::view && !outputs.empty()) launch(op, inputs, outputs, Writes::fresh);
   if (mode.grad) record(op, inputs, outputs);
   return outputs;
 }
 
-void apply_into(const Op& op, Inputs inputs, Outputs targets) {
-  check_devices(op, inputs);
+void apply_into(const OpPointer& op, Inputs inputs, Outputs targets) {
+  check_devices(*op, inputs);
   launch(op, inputs, targets, Writes::in_place);
+}
+
+bool Op::write_decomposition(Inputs inputs, Outputs outputs) const {
+  const std::optional<Tensors> values = decompose(inputs);
+  for (std::size_t i = 0; values && i < outputs.size(); ++i) outputs[i].copy_((*values)[i]);
+  return values.has_value();
 }
 
 Interceptor::Interceptor() : outer_(std::exchange(innermost_interceptor, this)) {}
@@ -115,7 +124,11 @@ bool is_grad_enabled() { return modes().grad; }
 GradMode::GradMode(bool enabled) : outer_(std::exchange(modes().grad, enabled)) {}
 GradMode::~GradMode() { modes().grad = outer_; }
 
-DetectAnomaly::DetectAnomaly() : outer_(std::exchange(modes().detect_anomaly, true)) {}
+DetectAnomaly::DetectAnomaly() : outer_(modes().detect_anomaly) {
+  refuse_in_trace("DetectAnomaly", "look at each op's values; call the step without compile to find the NaN");
+  modes().detect_anomaly = true;
+}
+
 DetectAnomaly::~DetectAnomaly() { modes().detect_anomaly = outer_; }
 
 }  // namespace ferry

@@ -1,5 +1,5 @@
 // Primitives, and the one path that each of them takes:
-//   device check -> autocast -> shape rule -> kernel -> tape
+//   device check -> autocast -> shape rule -> trace or kernel -> tape
 // Most public ops are compositions or formulas (formula.h) and need no primitive of their own.
 #pragma once
 
@@ -62,7 +62,8 @@ class Op {
   /// The shape rule. It throws on bad inputs, before anything has changed.
   virtual Specs infer(Inputs inputs) const = 0;
 
-  /// Queues the kernels on the compute stream of the first output's device.
+  /// Queues the kernels on the compute stream of the first output's device. A compiled step calls it again for every
+  /// replay, so it makes no tensors, applies no ops and reads nothing on the host.
   virtual void run(kernels::Stream& /*stream*/, Inputs /*inputs*/, Outputs /*outputs*/) const {}
 
   virtual Saves saves(const Needs& /*needs*/) const { return {}; }
@@ -74,6 +75,13 @@ class Op {
   /// A fused primitive gives its outputs in simpler ops too. Those run when its kernel does not take the inputs.
   virtual bool kernel_accepts(Inputs /*inputs*/) const { return true; }
   virtual std::optional<Tensors> decompose(Inputs /*inputs*/) const { return std::nullopt; }
+
+  /// For `compile`: writes the outputs with formulas, which fuse with their neighbours. False keeps the kernel.
+  virtual bool lower(Inputs /*inputs*/, Outputs /*outputs*/) const { return false; }
+
+ protected:
+  /// `lower` by way of `decompose`.
+  bool write_decomposition(Inputs inputs, Outputs outputs) const;
 };
 
 using OpPointer = std::shared_ptr<const Op>;
@@ -89,7 +97,7 @@ Tensor apply(Primitive op, std::initializer_list<Tensor> inputs) {
 
 /// Runs a primitive into existing tensors. This is the only way that a tensor changes, and the tape does not see it:
 /// `record_overwrite` in history.h adds that.
-void apply_into(const Op& op, Inputs inputs, Outputs targets);
+void apply_into(const OpPointer& op, Inputs inputs, Outputs targets);
 
 /// What the scopes of the calling thread have switched on.
 struct Modes {

@@ -11,11 +11,18 @@ kernels::Backend& backend_of(const Device& device) {
   return device.is_cuda() ? kernels::cuda_backend(device.index()) : kernels::cpu_backend(device.index());
 }
 
-Storage::Storage(kernels::Backend& backend, std::size_t bytes)
-    : backend_(backend), bytes_(bytes), data_(bytes == 0 ? nullptr : backend.compute().allocate(bytes)) {}
+Storage::Storage(kernels::Backend& backend, std::size_t bytes, Backing backing) : backend_(backend), bytes_(bytes) {
+  if (bytes > 0 && backing == Backing::now) data_ = backend.compute().allocate(bytes);
+}
 
 Storage::~Storage() {
   if (data_ == nullptr) return;
+  if (owner_ != nullptr) {
+    const std::lock_guard lock(owner_->mutex_);
+    owner_->visits_.insert(owner_->visits_.end(), visits_.begin(), visits_.end());
+    owner_->fenced_.store(!owner_->visits_.empty(), std::memory_order_release);
+    return;
+  }
   if (visits_.empty()) {
     backend_.compute().free(data_, bytes_);
     return;
@@ -29,6 +36,21 @@ Storage::~Storage() {
     // The driver has shut down or is ruined, so nothing will reuse the block.
   }
   side.free(data_, bytes_);
+}
+
+void Storage::borrow(std::shared_ptr<Storage> owner, std::size_t offset) {
+  data_ = bytes_ == 0 ? nullptr : static_cast<std::byte*>(owner->data()) + offset;
+  owner_ = std::move(owner);
+}
+
+void Storage::move_out() {
+  if (bytes_ == 0 || (data_ != nullptr && owner_ == nullptr)) return;
+  kernels::Stream& stream = backend_.compute();
+  await(stream, Use::write);  // the old place is about to be reused
+  const void* old = std::exchange(data_, stream.allocate(bytes_));
+  const std::shared_ptr<Storage> owner = std::move(owner_);
+  retire();
+  if (old != nullptr) stream.copy_bytes(data_, old, bytes_, kernels::Direction::within_devices);
 }
 
 void Storage::await_fences(kernels::Stream& stream, Use use) {

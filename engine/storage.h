@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <vector>
@@ -24,7 +25,10 @@ enum class Use { read, write };
 /// comes next waits for it: only then, so that communication runs beside compute for as long as it can.
 class Storage {
  public:
-  Storage(kernels::Backend& backend, std::size_t bytes);
+  /// A tensor that is made while a step is traced gets its memory afterwards, or never.
+  enum class Backing { now, later };
+
+  Storage(kernels::Backend& backend, std::size_t bytes, Backing backing = Backing::now);
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   ~Storage();
@@ -32,6 +36,16 @@ class Storage {
   void* data() const { return data_; }
   std::size_t bytes() const { return bytes_; }
   kernels::Backend& backend() const { return backend_; }
+
+  /// Takes a part of `owner`'s memory, which it keeps alive. The two have separate fences.
+  void borrow(std::shared_ptr<Storage> owner, std::size_t offset);
+
+  /// Takes memory of its own, and brings along what it held.
+  void move_out();
+
+  /// Counts the times that it has moved, or a tensor has left it for another. A compiled step then traces again.
+  std::uint32_t generation() const { return generation_; }
+  void retire() { ++generation_; }
 
   /// Counts the writes, so that the tape can tell that a tensor it saved has changed.
   std::uint64_t version() const { return version_.load(std::memory_order_relaxed); }
@@ -56,7 +70,9 @@ class Storage {
 
   kernels::Backend& backend_;
   std::size_t bytes_;
-  void* data_;
+  void* data_ = nullptr;
+  std::shared_ptr<Storage> owner_;  // null if the memory is its own
+  std::uint32_t generation_ = 0;
   std::atomic<std::uint64_t> version_{0};
   std::atomic<bool> fenced_{false};
   std::mutex mutex_;

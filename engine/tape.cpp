@@ -8,6 +8,7 @@
 #include <queue>
 
 #include "engine/history.h"
+#include "engine/trace.h"
 
 namespace ferry {
 namespace {
@@ -68,6 +69,7 @@ void Node::release() {
 }
 
 void record(const OpPointer& op, Inputs inputs, Outputs outputs) {
+  if (Trace* trace = Trace::active()) trace->consults(inputs);
   const auto wanted = [](const Tensor& input) { return input.requires_grad(); };
   const auto floating = [](const Tensor& output) { return is_floating(output.dtype()); };
   if (std::none_of(inputs.begin(), inputs.end(), wanted) || std::none_of(outputs.begin(), outputs.end(), floating))

@@ -2,6 +2,7 @@
 #include <ferry/ops.h>
 
 #include "engine/tensor_impl.h"
+#include "engine/trace.h"
 #include "kernels/map.h"
 
 namespace ferry {
@@ -23,6 +24,7 @@ std::int64_t Tensor::size(std::int64_t dim) const {
 }
 
 void Tensor::read(void* to, DType as) const {
+  refuse_host_read("to_vector");
   const NoGrad no_grad;
   const Tensor host = this->to(cpu());
   kernels::copy(backend_of(cpu()).compute(), buffer_of(host), kernels::dense_buffer(to, as, shape()));
@@ -30,6 +32,7 @@ void Tensor::read(void* to, DType as) const {
 
 void Tensor::read_item(void* to, DType as) const {
   check_defined("item", *this);
+  refuse_host_read("item");
   if (numel() != 1) {
     fail("item", "the tensor has shape ", shape(), " and not one element; reduce it first, or use to_vector()");
   }
@@ -37,7 +40,10 @@ void Tensor::read_item(void* to, DType as) const {
 }
 
 Tensor allocate(Layout layout, DType dtype, const Device& device) {
-  auto storage = std::make_shared<Storage>(backend_of(device), kernels::numel(layout.shape) * itemsize(dtype));
+  Trace* trace = Trace::active();
+  auto storage = std::make_shared<Storage>(backend_of(device), kernels::numel(layout.shape) * itemsize(dtype),
+                                           trace == nullptr ? Storage::Backing::now : Storage::Backing::later);
+  if (trace != nullptr) trace->made(storage);
   return detail::TensorImpl::make(std::move(storage), std::move(layout), dtype, device);
 }
 
@@ -49,6 +55,10 @@ Tensor alias(const Tensor& tensor, Layout layout) {
 kernels::Buffer buffer_of(const Tensor& tensor) {
   const detail::TensorImpl& from = impl(tensor);
   kernels::Buffer buffer{from.storage->data(), from.dtype, from.layout.shape, from.layout.strides};
+  if (buffer.data == nullptr && from.storage->bytes() > 0) {
+    fail("Tensor", from.dtype, from.layout.shape, " on ", from.device, " has no values, since the compiled step that ",
+         "made it has not run; use only what a compiled step returns");
+  }
   if (from.layout.offset != 0) buffer.data = tensor.numel() == 0 ? nullptr : buffer.at(from.layout.offset);
   return buffer;
 }

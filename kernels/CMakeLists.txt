@@ -4,7 +4,7 @@ target_sources(ferry PRIVATE ${common} ${cpu})
 target_include_directories(ferry SYSTEM PRIVATE ${FERRY_OPENBLAS_INCLUDE_DIR})
 target_compile_definitions(ferry PRIVATE FERRY_OPENBLAS_FILE="${FERRY_OPENBLAS_LIBRARY}")
 # Nothing reads errno or the floating-point flags, and keeping them exact stops loops from vectorising.
-set_source_files_properties(${cpu} TARGET_DIRECTORY ferry PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(${cpu} TARGET_DIRECTORY ferry PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS
                             "-fno-math-errno;-fno-trapping-math")
 
 if(NOT FERRY_CUDA)

@@ -28,6 +28,7 @@ struct Source {
   double real = 0;    // a number, for programs that compute in floats
   int64_t whole = 0;  // a number, for those that compute in integers
   std::uint64_t seed = 0, draw = 0;
+  int64_t first = 0;  // added to each offset: the index of a shard's first element in its whole tensor
 
   static Source of(double value) {
     return {.kind = Kind::number, .real = value, .whole = scalar::convert<int64_t>(value)};

@@ -11,7 +11,7 @@
 #define FERRY_SCALAR_FUNCTIONS(X)                                                                              \
   X(neg, 1) X(abs, 1) X(sign, 1) X(floor, 1) X(ceil, 1) X(round, 1) X(trunc, 1) X(sqrt, 1) X(rsqrt, 1)         \
   X(exp, 1) X(expm1, 1) X(log, 1) X(log1p, 1) X(sin, 1) X(cos, 1) X(tan, 1) X(asin, 1) X(acos, 1) X(tanh, 1)   \
-  X(sigmoid, 1) X(relu, 1) X(erf, 1) X(erfc, 1)                                                                \
+  X(sigmoid, 1) X(relu, 1) X(erf, 1) X(erfc, 1) X(as_bf16, 1) X(as_f16, 1)                                     \
   X(add, 2) X(sub, 2) X(mul, 2) X(div, 2) X(floor_divide, 2) X(remainder, 2) X(pow, 2) X(atan2, 2) X(chain, 2) \
   X(maximum, 2) X(minimum, 2) X(eq, 2) X(ne, 2) X(lt, 2) X(le, 2) X(logical_and, 2) X(logical_or, 2)           \
   X(where, 3)
@@ -182,6 +182,17 @@ FERRY_ROUNDING(trunc, trunc)
 FERRY_ROUNDING(round, rint)  // ties go to the even neighbour
 #undef FERRY_ROUNDING
 
+/// What is left of a value that is stored in a half type and read back.
+template <class T>
+inline T as_bf16(T x) {
+  return convert<T>(convert<bf16>(x));
+}
+
+template <class T>
+inline T as_f16(T x) {
+  return convert<T>(convert<f16>(x));
+}
+
 #define FERRY_WRAPPING(name, symbol)               \
   template <class T>                               \
   inline T name(T a, T b) {                        \
@@ -283,12 +294,12 @@ inline T chain(T gradient, T derivative) {
 /// NaN wins, on either side.
 template <class T>
 inline T maximum(T a, T b) {
-  return (a > b) | (a != a) ? a : b;
+  return ((a > b) | (a != a)) ? a : b;
 }
 
 template <class T>
 inline T minimum(T a, T b) {
-  return (a < b) | (a != a) ? a : b;
+  return ((a < b) | (a != a)) ? a : b;
 }
 
 template <class T>

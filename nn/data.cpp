@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "engine/op.h"
+#include "engine/trace.h"
 #include "engine/uploader.h"
 #include "nn/prefetcher.h"
 #include "nn/training_support.h"
@@ -114,8 +115,8 @@ struct Loader::State {
   int64_t samples;
   Fetch fetch;
   LoaderOptions options;
-  int64_t epoch = 0, position = 0;  // in samples, so that a run may go on with another batch size
-  std::vector<Uploader> uploaders;  // one for each field; only the prefetcher's producer uses them
+  int64_t epoch = 0, position = 0;              // in samples, so that a run may go on with another batch size
+  std::vector<Uploader> uploaders;              // one for each field; only the prefetcher's producer uses them
   std::optional<Prefetcher<Batch>> prefetcher;  // for the rest of this epoch; last, so that it stops first
 
   /// Of the batch that starts at a position; 0 at the end of the epoch.
@@ -225,6 +226,7 @@ Loader::Iterator Loader::begin() {
 }
 
 Loader::Iterator& Loader::Iterator::operator++() {
+  refuse_in_trace("Loader", "fetch a batch, which would repeat on every replay; pass each batch as an argument");
   batch_.reset();
   batch_ = loader_->state_->next();
   return *this;

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "engine/tensor_impl.h"
+#include "engine/trace.h"
 
 namespace ferry::nn {
 namespace {
@@ -65,6 +66,7 @@ Module& Module::convert(const Target& target) {
   struct Change {
     Tensor member, value, gradient;
   };
+  refuse_in_trace("Module::to", "move or convert a module; do that before the call");
   // Everything is converted before anything is replaced, so running out of memory leaves the module as it was.
   const NoGrad no_grad;
   std::vector<Change> changes;
@@ -88,9 +90,21 @@ Module& Module::to(DType dtype) {
   return convert(dtype);
 }
 
+bool Module::training() const {
+  if (training_ == nullptr) fail("training", "the module has been moved from; use the one that it was moved to");
+  if (Trace* trace = Trace::active()) trace->flag(training_, Use::read);
+  return *training_;
+}
+
+void Module::set_training(bool training) {
+  if (training_ == nullptr) training_ = std::make_shared<bool>();
+  if (Trace* trace = Trace::active()) trace->flag(training_, Use::write);
+  *training_ = training;
+}
+
 Module& Module::train(bool training) {
-  training_ = training;
-  for (const auto& entry : all_members().modules_) entry.second->training_ = training;
+  set_training(training);
+  for (const auto& entry : all_members().modules_) entry.second->set_training(training);
   return *this;
 }
 

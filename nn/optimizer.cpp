@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "engine/trace.h"
 #include "nn/optimizer_rule.h"
 #include "nn/training_support.h"
 
@@ -152,6 +153,9 @@ void Optimizer::zero_grad() {
 double Optimizer::lr(std::size_t group) const { return state_->group(group).lr; }
 
 void Optimizer::set_lr(double lr, std::size_t group) {
+  refuse_in_trace(
+      "set_lr",
+      "change the rate, which would repeat on every replay; call set_lr, or step the schedule, between calls");
   check_range(state_->rule.name, "lr", lr, 0);
   Group& chosen = state_->group(group);
   if (std::exchange(chosen.lr, lr) == lr) return;

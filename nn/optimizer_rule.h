@@ -36,10 +36,10 @@ struct Optimizer::Rule {
 struct Slot {
   Tensor parameter;
   std::size_t group = 0;
-  Tensors moments = {};      // laid out like the parameter, in its wide dtype
-  Tensors counters = {};     // the step and then the rule's factors, 0-d and f64; or none
-  Tensor gradient = {};      // only during a step
-  Tensor lr = {};            // the group's: 0-d, on the parameter's device
+  Tensors moments = {};   // laid out like the parameter, in its wide dtype
+  Tensors counters = {};  // the step and then the rule's factors, 0-d and f64; or none
+  Tensor gradient = {};   // only during a step
+  Tensor lr = {};         // the group's: 0-d, on the parameter's device
 };
 
 /// Runs a rule on many parameters at once.

@@ -66,27 +66,34 @@ template <class Model>
 bench::Case predicting(Model made, std::int64_t words, const Shape& shape, const Device& device) {
   const auto model = placed(std::move(made), device);
   const Tensor x = randint(0, words, shape, {.device = device}), y = randint(0, words, shape, {.device = device});
-  return training(adamw(*model), [=] { return cross_entropy(flatten(model->forward(x), 0, 1), flatten(y)); }, bf16);
+  return training(
+      adamw(*model), [=] { return cross_entropy(flatten(model->forward(x), 0, 1), flatten(y)); }, bf16);
 }
 
 /// 50 steps, with a batch of 64 in dim 1.
 bench::Case lstm(const Device& device) { return predicting(LanguageModel(), 16000, {50, 64}, device); }
 
 /// GPT-2 124M with its vocabulary padded to 50304, on 16 x 1024 tokens.
-bench::Case gpt2(const Device& device) { return predicting(example::Gpt({.vocabulary = 50304}), 50257, {16, 1024}, device); }
+bench::Case gpt2(const Device& device) {
+  return predicting(example::Gpt({.vocabulary = 50304}), 50257, {16, 1024}, device);
+}
 
 /// A 64 x 64 generator feeding its discriminator, batch 128, under bf16 autocast; both are updated.
 bench::Case dcgan(const Device& device) {
   const auto model = placed(nn::Sequential(example::DcganGenerator({}), example::DcganDiscriminator({})), device);
   const Tensor noise = randn({128, 100}, {.device = device}), real = ones({128}, {.device = device});
-  return training(adamw(*model), [=] { return binary_cross_entropy_with_logits(model->forward(noise), real); }, bf16);
+  return training(
+      adamw(*model), [=] { return binary_cross_entropy_with_logits(model->forward(noise), real); }, bf16);
 }
 
 /// Batch 128 of 3 x 224 x 224, under bf16 autocast, with SGD and momentum.
 bench::Case resnet50(const Device& device) {
   const auto model = placed(example::ResNet(example::kResNet50), device);
-  const Tensor x = randn({128, 3, 224, 224}, {.device = device}).to(channels_last), y = randint(0, 1000, {128}, {.device = device});
-  return training(optim::SGD(model->parameters(), {.lr = 1e-2, .momentum = 0.9}), [=] { return cross_entropy(model->forward(x), y); }, bf16);
+  const Tensor x = randn({128, 3, 224, 224}, {.device = device}).to(channels_last),
+               y = randint(0, 1000, {128}, {.device = device});
+  return training(
+      optim::SGD(model->parameters(), {.lr = 1e-2, .momentum = 0.9}),
+      [=] { return cross_entropy(model->forward(x), y); }, bf16);
 }
 
 }  // namespace

@@ -10,6 +10,8 @@
 #include <filesystem>
 #include <system_error>
 
+#include "engine/trace.h"
+
 namespace ferry::files {
 
 File::~File() {
@@ -92,6 +94,7 @@ void AtomicWriter::write(std::span<const std::byte> bytes) {
 
 void AtomicWriter::write_elements(const Tensor& tensor) {
   const Tensor host = tensor.detach().to(cpu()).contiguous();
+  refuse_host_read("save");
   write({buffer_of(host).as<std::byte>(), host.numel() * itemsize(host.dtype())});
 }
 
@@ -118,6 +121,7 @@ std::uint64_t checked_bytes(const File& file, const Shape& shape, DType dtype) {
 
 Tensor read_elements(Layout layout, DType dtype, std::endian order,
                      const std::function<void(std::span<std::byte>)>& fill) {
+  refuse_in_trace("load", "read a file; load it before the call");
   const Tensor tensor = allocate(std::move(layout), dtype, cpu());
   const std::size_t width = itemsize(dtype);
   const std::span bytes(buffer_of(tensor).as<std::byte>(), tensor.numel() * width);

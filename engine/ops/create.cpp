@@ -4,18 +4,26 @@
 #include <cmath>
 
 #include "engine/ops/creation.h"
+#include "engine/trace.h"
 
 namespace ferry {
 namespace {
 
-Tensor copy_from_host(const Blueprint& blueprint, const void* data, DType dtype) {
+Tensor uploaded(const Blueprint& blueprint, const void* data, DType dtype) {
+  const Scoped now(Trace::active(), nullptr);
   const Shape& shape = blueprint.layout.shape;
   if (data == nullptr && kernels::numel(shape) > 0)
     fail(blueprint.call, "the data is null; pass the values of shape ", shape);
   const Tensor host = allocate(blueprint.layout, blueprint.dtype, blueprint.device.is_cpu() ? blueprint.device : cpu());
   kernels::copy(backend_of(cpu()).compute(), kernels::dense_buffer(const_cast<void*>(data), dtype, shape),
                 buffer_of(host));
-  return blueprint.finish(host.to(blueprint.device));
+  return host.to(blueprint.device);
+}
+
+/// A traced step gets a copy, so that every replay starts from the same values.
+Tensor copy_from_host(const Blueprint& blueprint, const void* data, DType dtype) {
+  const Tensor values = uploaded(blueprint, data, dtype);
+  return blueprint.finish(Trace::active() != nullptr ? values.clone() : values);
 }
 
 const Formula& progression() {

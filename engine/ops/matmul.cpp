@@ -47,6 +47,12 @@ struct Product final : Op {
     return Tensors{(in.size() == 3 ? total + in[2] : total).to(a.dtype())};
   }
 
+  /// A tiny product is all launch, and as a sum of terms it can share one.
+  bool lower(Inputs in, Outputs out) const override {
+    constexpr int64_t kMostTerms = 4096;
+    return out[0].numel() * in[0].size(transpose_a ? -2 : -1) <= kMostTerms && write_decomposition(in, out);
+  }
+
   Saves saves(const Needs& needs) const override {
     return {.inputs = (needs[0] ? 0b10U : 0U) | (needs[1] ? 0b01U : 0U)};
   }

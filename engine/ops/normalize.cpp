@@ -23,13 +23,15 @@ Tensor reshaped(const Tensor& tensor, const Shape& shape) {
 
 /// The mean of a 32nd of the terms. Whatever they hold, it lies within sqrt(32) standard deviations of the true mean,
 /// so moments about it lose at most five bits to cancellation. The batch dim, which may be sharded, is not cut.
+/// Nor are few terms, which `compile` then reads once for both means.
 Tensor rough_mean(const Normalization& how, const Tensor& x) {
   constexpr int64_t kShare = 32;
   int64_t dim = 0, length = 1;
   for (int64_t d = 1; d < x.dim(); ++d) {
     if (how.over.kept[d] == 1 && x.size(d) > length) std::tie(dim, length) = std::pair(d, x.size(d));
   }
-  const Tensor part = dim == 0 ? x.detach() : narrow(x.detach(), dim, 0, kernels::ceil_div(length, kShare));
+  const bool whole = dim == 0 || how.over.count <= kernels::kLongestNormRow;
+  const Tensor part = whole ? x.detach() : narrow(x.detach(), dim, 0, kernels::ceil_div(length, kShare));
   const Folded over = Folded::down_to(part.shape(), how.over.kept);
   return Formula::identity().bind({part}, how.call).as(wide(x.dtype())).sum(over, double(over.count)).run();
 }
@@ -167,6 +169,8 @@ struct RowGradients final : Op {
     });
   }
 
+  bool lower(Inputs in, Outputs out) const override { return write_decomposition(in, out); }
+
   std::optional<Tensors> decompose(Inputs in) const override {
     Tensors all = gradients(how, {true, of_affine, of_affine}, in[0], in[1], weight(in), {in[2], in[3]});
     all.resize(of_affine ? 3 : 1);
@@ -198,6 +202,8 @@ struct NormalizeRows final : Normalize {
     const kernels::Buffer bias = has_bias ? buffer_of(given.bias) : kernels::Buffer();
     on_gpu(stream, [&](auto& on) { row_norm(on, norm, bias, how.eps, buffer_of(out[0]).data); });
   }
+
+  bool lower(Inputs in, Outputs out) const override { return write_decomposition(in, out); }
 
   std::optional<Tensors> decompose(Inputs in) const override {
     Statistics found;

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "engine/ops/creation.h"
+#include "engine/trace.h"
 
 namespace ferry {
 namespace {
@@ -16,6 +17,7 @@ using Kind = kernels::Source::Kind;
 /// The generator moves on only if `use` succeeds.
 template <class Use>
 Tensor draw(Kind kind, const Shape& shape, Generator& generator, const Use& use) {
+  if (Trace* trace = Trace::active()) trace->draws(generator);
   Tensor result = use(Argument::generated(kind, shape, generator.seed, generator.counter));
   ++generator.counter;
   return result;
@@ -36,13 +38,20 @@ Tensor real_numbers(Kind kind, const Blueprint& blueprint, Generator& generator)
 
 }  // namespace
 
+Generator::~Generator() {
+  if (Trace* trace = Trace::active()) trace->destroyed(*this);
+}
+
 Generator& default_generator() {
   static std::atomic<std::uint64_t> threads{0};
   thread_local Generator generator{.seed = 0x5EED0F0000000000 + threads++};
   return generator;
 }
 
-void manual_seed(std::uint64_t seed) { default_generator() = {.seed = seed}; }
+void manual_seed(std::uint64_t seed) {
+  refuse_in_trace("manual_seed", "seed a generator; do that before the call");
+  default_generator() = {.seed = seed};
+}
 
 Tensor rand(const Shape& shape, const Options& options, Generator& generator) {
   return real_numbers(Kind::uniform, Blueprint("rand", shape, options), generator);

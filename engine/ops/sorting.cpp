@@ -117,15 +117,18 @@ Tensor multinomial(const Tensor& weights, int64_t num_samples, bool replacement,
   }
   const NoGrad no_grad;
   const bool distinct = !replacement || num_samples == 1;
-  Generator moved = generator;  // the caller's moves on only if the draw succeeds
-  const Tensor drawn = (distinct ? draw_distinct : draw_any)(weights, num_samples, moved);
-  const Tensor choices = usable.with(weights).as(f64).sum(Folded("multinomial", weights.shape(), -1, true)).run();
-  const Tensor checked = in_range(
-      "multinomial: a row has a weight that is negative, infinite or NaN, or too few above zero; it needs one, or "
-      "num_samples without replacement. Turn logits into weights with softmax",
-      where(choices >= (distinct ? num_samples : 1), drawn, -1), categories);
-  generator = moved;
-  return checked;
+  const std::uint64_t counter = generator.counter;
+  try {
+    const Tensor drawn = (distinct ? draw_distinct : draw_any)(weights, num_samples, generator);
+    const Tensor choices = usable.with(weights).as(f64).sum(Folded("multinomial", weights.shape(), -1, true)).run();
+    return in_range(
+        "multinomial: a row has a weight that is negative, infinite or NaN, or too few above zero; it needs one, or "
+        "num_samples without replacement. Turn logits into weights with softmax",
+        where(choices >= (distinct ? num_samples : 1), drawn, -1), categories);
+  } catch (const Error&) {
+    generator.counter = counter;  // it moves on only if the draw succeeds
+    throw;
+  }
 }
 
 }  // namespace ferry

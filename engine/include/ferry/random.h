@@ -13,6 +13,7 @@ struct Generator {
   std::uint64_t seed = 0;
   std::uint64_t counter = 0;
 
+  ~Generator();
   bool operator==(const Generator&) const = default;
 };
 

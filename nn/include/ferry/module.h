@@ -3,6 +3,7 @@
 #include <ferry/files.h>
 #include <ferry/tensor.h>
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -93,7 +94,7 @@ class Module {
   Module& to(DType dtype);
   Module& to(MemoryFormat format);
 
-  bool training() const { return training_; }
+  bool training() const;
   Module& train(bool training = true);
   Module& eval() { return train(false); }
 
@@ -110,7 +111,9 @@ class Module {
   template <class Target>
   Module& convert(const Target& target);
 
-  bool training_ = true;
+  void set_training(bool training);
+
+  std::shared_ptr<bool> training_ = std::make_shared<bool>(true);  // a compiled step watches it, wherever it moves
 };
 
 }  // namespace ferry::nn

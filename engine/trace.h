@@ -1,0 +1,42 @@
+// What the engine tells `compile` while it traces a step. Launches are then recorded and not run, and new tensors get
+// no memory. State on the host that a step reads or changes is reported too, so that a replay can check or redo it.
+#pragma once
+
+#include <ferry/random.h>
+
+#include <memory>
+#include <string_view>
+
+#include "engine/op.h"
+
+namespace ferry {
+
+class Trace {
+ public:
+  /// The calling thread's, or null. Set it with `Scoped`.
+  static Trace*& active();
+
+  virtual void made(const std::shared_ptr<Storage>& storage) = 0;
+  virtual void launch(const OpPointer& op, Inputs inputs, Outputs outputs) = 0;
+
+  /// The step depends on whether these require a gradient.
+  virtual void consults(Inputs inputs) = 0;
+
+  /// Each is called before the step reads or changes the thing.
+  virtual void gradient(const std::shared_ptr<Node>& leaf, Use use) = 0;
+  virtual void flag(const std::shared_ptr<bool>& flag, Use use) = 0;
+  virtual void draws(Generator& generator) = 0;
+
+  virtual void destroyed(const Generator& generator) noexcept = 0;
+
+ protected:
+  ~Trace() = default;
+};
+
+/// Throws if a step is being traced. `why` completes "a compiled step cannot ...".
+void refuse_in_trace(std::string_view call, std::string_view why);
+
+/// Likewise for a call that brings a tensor's values to the host.
+void refuse_host_read(std::string_view call);
+
+}  // namespace ferry
