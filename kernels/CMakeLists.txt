@@ -51,3 +51,4 @@ set(alias ${CMAKE_CURRENT_BINARY_DIR}/cudnn-frontend/include)
 file(CONFIGURE OUTPUT ${alias}/cudnn_frontend_Logging.h CONTENT "#include <cudnn_frontend_Logging.h>\n")
 # It only builds graphs, so it is not worth the minutes that optimising it takes.
 ferry_cudnn_sources("${cudnn};-isystem${FERRY_CUDNN_FRONTEND_INCLUDE_DIR};-isystem${alias};-O0;-g0" flash_graph.cpp)
+set_property(SOURCE cuda/cudnn/flash_graph.cpp TARGET_DIRECTORY ferry PROPERTY SKIP_PRECOMPILE_HEADERS ON)
