@@ -59,6 +59,7 @@ foreach(layer kernels engine comm nn)
   install(DIRECTORY ${layer}/include/ TYPE INCLUDE)
 endforeach()
 include(cmake/install.cmake)
+include(cmake/launched.cmake)
 
 if(FERRY_TESTS)
   enable_testing()
