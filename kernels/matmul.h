@@ -13,6 +13,7 @@ namespace ferry::kernels {
 struct Product {
   Buffer a, b, out;
   const void* bias = nullptr;
+  bool timed = false;  // whether a GPU may choose its kernel by timing, which another run may do differently
 };
 
 void matmul(CpuStream& stream, const Product& product);

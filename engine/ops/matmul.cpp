@@ -29,7 +29,7 @@ struct Product final : Op {
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     const kernels::Product product{batch_of(in[0], transpose_a), batch_of(in[1], transpose_b), batch_of(out[0], false),
-                                   in.size() == 3 ? buffer_of(in[2]).data : nullptr};
+                                   in.size() == 3 ? buffer_of(in[2]).data : nullptr, !modes().deterministic};
     kernels::dispatch(stream, [&](auto& on) { matmul(on, product); });
   }
 

@@ -8,8 +8,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "kernels/cuda/gpu.h"
+#include "kernels/cuda/tuning.h"
 #include "kernels/immortal.h"
 #include "kernels/map.h"
 
@@ -17,13 +19,14 @@ namespace ferry::kernels {
 namespace {
 
 constexpr std::uint64_t kWorkspace = 32 << 20;
-constexpr std::size_t kMostPlans = 4096;
+constexpr std::size_t kMostPlans = 4096, kMostTimed = 12;
 
 struct CublasLt {
   Library library{"cuBLASLt", cuda::toolkit_files("cublasLt"),
                   "install the CUDA toolkit, or add its lib folder to LD_LIBRARY_PATH"};
   FERRY_IMPORT(cublasLtCreate);
   FERRY_IMPORT(cublasLtGetStatusString);
+  FERRY_IMPORT(cublasLtGetVersion);
   FERRY_IMPORT(cublasLtMatmul);
   FERRY_IMPORT(cublasLtMatmulAlgoGetHeuristic);
   FERRY_IMPORT(cublasLtMatmulDescCreate);
@@ -89,9 +92,34 @@ struct Problem {
   DType dtype;
   int64_t batch;
   Matrix left, right, out;
-  bool bias;
+  bool bias, timed;
 
   auto operator<=>(const Problem&) const = default;
+};
+
+/// A size that does not divide by 8 is mostly a length that changes from call to call, so timing would not pay.
+bool is_worth_timing(const Product& product) {
+  const int64_t inner = product.a.shape[2];
+  return inner % 8 == 0 && product.out.shape[1] % 8 == 0 && product.out.shape[2] % 8 == 0 &&
+         static_cast<double>(numel(product.out.shape)) * static_cast<double>(inner) >= cuda::kWorthTiming;
+}
+
+std::string key_of(const Problem& problem) {
+  std::string key =
+      concat("cuBLASLt ", lt().cublasLtGetVersion(), ' ', problem.dtype, ' ', problem.batch, ' ', problem.bias);
+  for (const Matrix& m : {problem.left, problem.right, problem.out}) {
+    key += concat(' ', Shape{m.rows, m.columns, m.leading, m.batch_stride, m.alignment, m.transposed});
+  }
+  return key;
+}
+
+/// One call's addresses, and where it goes.
+struct Call {
+  cublasLtHandle_t handle;
+  CudaStream& stream;
+  const void *left, *right, *bias;
+  void* out;
+  bool adds;  // to what `out` holds
 };
 
 Owned<cublasLtMatrixLayout_t> make_layout(const Problem& problem, const Matrix& matrix) {
@@ -119,7 +147,8 @@ Owned<cublasLtMatmulDesc_t> make_operation(const Problem& problem) {
 class Plan {
  public:
   Plan(cublasLtHandle_t handle, const Problem& problem)
-      : operation_(make_operation(problem)),
+      : problem_(problem),
+        operation_(make_operation(problem)),
         left_(make_layout(problem, problem.left)),
         right_(make_layout(problem, problem.right)),
         out_(make_layout(problem, problem.out)) {
@@ -136,32 +165,52 @@ class Plan {
       set(setter, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     }
     int count = 0;
+    choices_.resize(problem.timed ? kMostTimed : 1);
     status_ = lt().cublasLtMatmulAlgoGetHeuristic(handle, operation_.get(), left_.get(), right_.get(), out_.get(),
-                                                  out_.get(), preference.get(), 1, &choice_, &count);
+                                                  out_.get(), preference.get(), static_cast<int>(choices_.size()),
+                                                  choices_.data(), &count);
     if (status_ == CUBLAS_STATUS_SUCCESS && count == 0) status_ = CUBLAS_STATUS_NOT_SUPPORTED;
+    choices_.resize(count);
   }
 
   bool supported() const { return status_ == CUBLAS_STATUS_SUCCESS; }
 
-  template <class T>
-  void run(cublasLtHandle_t handle, CudaStream& stream, const void* left, const void* right, void* out,
-           const void* bias, T beta) {
+  void run(const Call& call) {
     check(status_);
-    if (bias != nullptr) {
-      set(lt().cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, stream.checked(bias));
+    if (call.bias != nullptr) {
+      set(lt().cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+          call.stream.checked(call.bias));
     }
-    const Scratch workspace(stream, choice_.workspaceSize);
-    const T alpha = 1;
-    stream.maybe_stall();
-    check(lt().cublasLtMatmul(handle, operation_.get(), &alpha, stream.checked(left), left_.get(),
-                              stream.checked(right), right_.get(), &beta, out, out_.get(), stream.checked(out),
-                              out_.get(), &choice_.algo, workspace.data(), choice_.workspaceSize, stream.handle()));
+    if (choices_.size() > 1) keep_quickest(call);
+    call.stream.maybe_stall();
+    check(launch(call, 0));
   }
 
  private:
+  cublasStatus_t launch(const Call& call, std::size_t rank) const {
+    CudaStream& stream = call.stream;
+    const cublasLtMatmulHeuristicResult_t& choice = choices_[rank];
+    const Scratch workspace(stream, choice.workspaceSize);
+    const auto scaled_by = [&](auto alpha) {
+      const decltype(alpha) beta = call.adds ? 1 : 0;
+      return lt().cublasLtMatmul(call.handle, operation_.get(), &alpha, stream.checked(call.left), left_.get(),
+                                 stream.checked(call.right), right_.get(), &beta, call.out, out_.get(),
+                                 stream.checked(call.out), out_.get(), &choice.algo, workspace.data(),
+                                 choice.workspaceSize, stream.handle());
+    };
+    return problem_.dtype == f64 ? scaled_by(1.0) : scaled_by(1.0F);
+  }
+
+  void keep_quickest(const Call& call) {
+    const auto runs = [&](std::size_t rank) { return launch(call, rank) == CUBLAS_STATUS_SUCCESS; };
+    const auto best = cuda::choose_quickest(call.stream, {key_of(problem_), choices_.size(), kMostTimed, runs, runs});
+    choices_ = {choices_[best.value_or(0)]};
+  }
+
+  Problem problem_;
   Owned<cublasLtMatmulDesc_t> operation_;
   Owned<cublasLtMatrixLayout_t> left_, right_, out_;
-  cublasLtMatmulHeuristicResult_t choice_{};
+  std::vector<cublasLtMatmulHeuristicResult_t> choices_;  // after the first call, only the one that is used
   cublasStatus_t status_;
 };
 
@@ -188,7 +237,8 @@ void matmul(CudaStream& stream, const Product& product) {
                   describe(b.buffer, b.transposed, b.leading),
                   describe(a.buffer, a.transposed, a.leading),
                   describe(out, false, out.shape[2]),
-                  product.bias != nullptr && alignment_of(product.bias) >= 16};
+                  product.bias != nullptr && alignment_of(product.bias) >= 16,
+                  product.timed && is_worth_timing(product)};
 
   static auto& devices = immortal<std::array<DevicePlans, kMaxDevices>>();
   DevicePlans& device = devices[stream.gpu().index()];
@@ -198,11 +248,9 @@ void matmul(CudaStream& stream, const Product& product) {
   // A bias that no algorithm will add is written first, and the product added to it.
   const bool prefill = product.bias != nullptr && !problem.bias;
   if (prefill) copy(stream, dense_buffer(const_cast<void*>(product.bias), out.dtype, {out.shape[2]}), out);
-  const auto run = [&](auto beta) {
-    device.plan(problem).run(device.handle, stream, b.buffer.data, a.buffer.data, out.data,
-                             problem.bias ? product.bias : nullptr, beta);
-  };
-  out.dtype == f64 ? run(prefill ? 1.0 : 0.0) : run(prefill ? 1.0F : 0.0F);
+  problem.timed = problem.timed && !prefill;  // each trial would add to it
+  device.plan(problem).run(
+      {device.handle, stream, b.buffer.data, a.buffer.data, problem.bias ? product.bias : nullptr, out.data, prefill});
 }
 
 }  // namespace ferry::kernels

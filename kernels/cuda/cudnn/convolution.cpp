@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/cudnn/plan.h"
+#include "kernels/cuda/tuning.h"
 
 namespace ferry::kernels::cudnn {
 namespace {
@@ -11,7 +12,6 @@ namespace {
 using enum Convolution::Role;
 
 constexpr std::size_t kLeastWorkspace = 64 << 20;
-constexpr double kWorthTiming = 1 << 24;  // multiplications; below that, every engine takes about as long as a launch
 
 struct Problem {
   Convolution::Role result;
@@ -110,7 +110,7 @@ Wishes wishes_for(const Problem& problem, const StagedTensors& tensors) {
   const int64_t window = numel(tensors[w].shape) / tensors[w].shape[0];
   const double work = static_cast<double>(numel(tensors[y].shape)) * static_cast<double>(window);
   // The workspace has room for copies of the tensors in another layout, or with padded channels.
-  return {barred, kLeastWorkspace + bytes, !problem.deterministic && work >= kWorthTiming, key};
+  return {barred, kLeastWorkspace + bytes, !problem.deterministic && work >= cuda::kWorthTiming, key};
 }
 
 }  // namespace

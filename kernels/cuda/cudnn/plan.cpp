@@ -1,57 +1,16 @@
-// cuDNN's heuristics rank the engines, and the first is often not the quickest. So the leading ones are timed, and the
-// winner's place in the ranking is noted on disk, which spares later processes the building and timing of the others.
 #include "kernels/cuda/cudnn/plan.h"
 
 #include <ferry/shape.h>
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
-#include "kernels/disk_cache.h"
-#include "kernels/settings.h"
+#include "kernels/cuda/tuning.h"
 
 namespace ferry::kernels::cudnn {
 namespace {
 
-constexpr std::size_t kMostRanked = 128;
-constexpr int kMostTimed = 12, kRepeats = 3;
-
-class Stopwatch {
- public:
-  explicit Stopwatch(CudaStream& stream) : stream_(stream) {}
-
-  template <class Work>
-  float milliseconds(const Work& work) {
-    stream_.stall(200);  // the host gets ahead, so that its own time is not counted
-    record(start_);
-    work();
-    record(stop_);
-    float elapsed = 0;
-    cuda::check(cuda::driver().cuEventSynchronize(stop_.get()), "timing a kernel");
-    cuda::check(cuEventElapsedTime(&elapsed, start_.get(), stop_.get()), "timing a kernel");
-    return elapsed;
-  }
-
- private:
-  using TimedEvent = std::unique_ptr<CUevent_st, decltype(&::cuEventDestroy)>;
-
-  TimedEvent make_event() const {
-    CUevent event = nullptr;
-    cuda::check(cuda::driver().cuEventCreate(&event, CU_EVENT_DEFAULT), "making an event");
-    return {event, cuEventDestroy};
-  }
-
-  void record(const TimedEvent& event) {
-    cuda::check(cuda::driver().cuEventRecord(event.get(), stream_.handle()), "recording an event");
-  }
-
-  const Library& library = cuda::driver().library;
-  FERRY_IMPORT(cuEventElapsedTime);
-  FERRY_IMPORT(cuEventDestroy);
-  CudaStream& stream_;
-  TimedEvent start_ = make_event(), stop_ = make_event();
-};
+constexpr std::size_t kMostRanked = 128, kMostTimed = 12;
 
 std::vector<Descriptor> ranked_engines(const Descriptor& graph) {
   std::vector<Descriptor> configs;
@@ -117,34 +76,16 @@ void Plan::run(const Session& session, Addresses addresses) const {
 std::unique_ptr<Plan> choose_plan(const Session& session, const Descriptor& graph, Addresses addresses,
                                   const Wishes& wishes) {
   const std::vector<Descriptor> configs = ranked_engines(graph);
-  const DiskCache cache(settings().cache_directory);
-  const std::string key = concat("cuDNN ", api().cudnnGetVersion(), ' ', session.stream().gpu().describe(), ' ',
-                                 configs.size(), ' ', wishes.key);
-  const std::optional<std::string> noted = wishes.timed ? cache.read(key) : std::nullopt;
-  for (std::size_t place = 0; place < configs.size(); ++place) {
-    if (wishes.timed && noted != std::to_string(place)) continue;
-    if (auto plan = try_engine(session, configs[place], addresses, wishes)) return plan;
-  }
-
-  std::unique_ptr<Plan> best;
-  std::size_t best_place = 0;
-  float best_time = std::numeric_limits<float>::infinity();
-  Stopwatch stopwatch(session.stream());
-  for (std::size_t place = 0, timed = 0; wishes.timed && place < configs.size() && timed < kMostTimed; ++place) {
-    std::unique_ptr<Plan> plan = try_engine(session, configs[place], addresses, wishes);
-    if (plan == nullptr) continue;
-    ++timed;
-    const float time = stopwatch.milliseconds([&] {
-      for (int i = 0; i < kRepeats; ++i) plan->run(session, addresses);
-    });
-    if (time >= best_time) continue;
-    best = std::move(plan);
-    best_place = place;
-    best_time = time;
-  }
-  if (best == nullptr) throw Refusal(concat("none of cuDNN's ", configs.size(), " engines takes ", wishes.key));
-  cache.write(key, std::to_string(best_place));
-  return best;
+  std::vector<std::unique_ptr<Plan>> plans(configs.size());
+  const auto prepare = [&](std::size_t rank) {
+    return (plans[rank] = try_engine(session, configs[rank], addresses, wishes)) != nullptr;
+  };
+  const std::optional<std::size_t> best =
+      cuda::choose_quickest(session.stream(), {concat("cuDNN ", api().cudnnGetVersion(), ' ', wishes.key),
+                                               configs.size(), wishes.timed ? kMostTimed : 0, prepare,
+                                               [&](std::size_t rank) { plans[rank]->run(session, addresses); }});
+  if (!best) throw Refusal(concat("none of cuDNN's ", configs.size(), " engines takes ", wishes.key));
+  return std::move(plans[*best]);
 }
 
 }  // namespace ferry::kernels::cudnn
