@@ -1,14 +1,14 @@
 // A step is one product with the hidden state and one kernel for the cell, and so is a step of the backward, which
 // recomputes the cell from the saved products and states. The weight's gradient is one product over all steps.
-// Small steps are bound by the host, so the loops allocate nothing and record nothing.
 #include "engine/ops/recurrence.h"
 
 #include <ferry/autograd.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "engine/tape.h"
-#include "kernels/matmul.h"
+#include "kernels/recurrence.h"
 
 namespace ferry {
 namespace {
@@ -44,39 +44,6 @@ Buffer constant_in_time(const Tensor& matrix) {
   return buffer;
 }
 
-/// Launches a pointwise program on one step at a time of buffers [steps, batch, hidden]. Its number is the step's.
-class Stepper {
- public:
-  Stepper(const FormulaBody& body, DType dtype, int64_t batch, int64_t hidden)
-      : mapping_{&body.program, wide(dtype), {1, batch, hidden}} {}
-
-  void read(Source source) {
-    if (source.kind == Source::Kind::memory) source.buffer.shape[0] = 1;
-    mapping_.inputs.push_back(std::move(source));
-  }
-
-  void write(Buffer buffer) {
-    buffer.shape[0] = 1;
-    mapping_.outputs.push_back(std::move(buffer));
-  }
-
-  void run(kernels::Stream& stream, int64_t step) {
-    const auto advance = [by = step - std::exchange(step_, step)](Buffer& buffer) {
-      buffer.data = buffer.at(by * buffer.strides[0]);
-    };
-    for (Buffer& output : mapping_.outputs) advance(output);
-    for (Source& input : mapping_.inputs) {
-      if (input.kind == Source::Kind::memory) advance(input.buffer);
-      input.real = static_cast<double>(step);
-    }
-    kernels::dispatch(stream, [&](auto& on) { map(on, mapping_); });
-  }
-
- private:
-  kernels::Mapping mapping_;
-  int64_t step_ = 0;
-};
-
 /// The sizes and direction of a run. A history has steps + 1 entries: step t lies between entries t and t + 1.
 struct Walk {
   const RecurrentCell& cell;
@@ -93,6 +60,30 @@ struct Walk {
     std::vector<Buffer> gates(cell.gates, buffer_of(all));
     for (std::size_t g = 0; g < cell.gates; ++g) gates[g] = gates[g].slice(2, static_cast<int64_t>(g) * hidden, hidden);
     return gates;
+  }
+
+  /// The walk of the backward pass.
+  Walk reversed() const { return {cell, !reverse, steps, batch, hidden}; }
+
+  /// One turn's entry of a buffer [steps, ...], with the stride that leads to the next turn's.
+  Buffer at(int64_t turn, const Buffer& all) const {
+    return all.slice(0, step(std::min(turn, steps - 1)), 1, reverse ? -1 : 1);
+  }
+
+  /// Runs `body` at each step. Between two, `link` takes what the first wrote to the inputs from `first_linked` on.
+  void run(kernels::Stream& stream, const FormulaBody& body, const std::vector<Source>& inputs,
+           const std::vector<Buffer>& outputs, const kernels::Product& link, std::size_t first_linked) const {
+    kernels::Turns turns{steps,
+                         {&body.program, wide(link.a.dtype), {1, batch, hidden}},
+                         reverse ? -1 : 1,
+                         {at(0, link.a), link.b, at(1, link.out), link.bias},
+                         first_linked};
+    for (const Buffer& output : outputs) turns.cell.outputs.push_back(at(0, output));
+    for (const Source& input : inputs) {
+      turns.cell.inputs.push_back(input.kind == Source::Kind::memory ? Source{.buffer = at(0, input.buffer)}
+                                                                     : Source::of(static_cast<double>(step(0))));
+    }
+    kernels::dispatch(stream, [&](auto& on) { take_turns(on, turns); });
   }
 
   /// The arguments of RecurrentCell::step.
@@ -146,22 +137,20 @@ struct RecurrenceBackward final : Op {
     kernels::fill(stream, Source::of(0), buffer_of(out[2]));
     gradients.insert(gradients.end(), {of_fed, buffer_of(incoming[0])});
 
-    Stepper cell(derivative(), out[0].dtype(), walk.batch, walk.hidden);
+    std::vector<Source> inputs;
+    std::size_t fed = 0;
     for (const Derivative::Read& read : derivative().reads) {
-      cell.read(read.kind == Derivative::Read::Kind::input ? arguments[read.index]
-                                                           : Source{.buffer = gradients[read.index]});
+      const bool is_argument = read.kind == Derivative::Read::Kind::input;
+      if (!is_argument && read.index == states) fed = inputs.size();
+      inputs.push_back(is_argument ? arguments[read.index] : Source{.buffer = gradients[read.index]});
     }
-    for (const Tensor& terms : out.first(2)) {
-      for (const Buffer& gate : walk.gates_of(terms)) cell.write(gate);
-    }
-    for (std::size_t s = 0; s < states; ++s) cell.write(gradients[s]);
+    std::vector<Buffer> outputs = walk.gates_of(out[0]);
+    for (const Buffer& gate : walk.gates_of(out[1])) outputs.push_back(gate);
+    for (std::size_t s = 0; s < states; ++s) outputs.push_back(gradients[s]);
 
     const Buffer weight = constant_in_time(in[kWeight]);
-    for (int64_t turn = walk.steps - 1; turn >= 0; --turn) {
-      const int64_t step = walk.step(turn);
-      cell.run(stream, step);
-      kernels::dispatch(stream, [&](auto& on) { matmul(on, {of_products.slice(0, step, 1), weight, of_fed}); });
-    }
+    walk.reversed().run(stream, derivative(), inputs, outputs, {of_products, weight, of_fed}, fed);
+    kernels::dispatch(stream, [&](auto& on) { matmul(on, {walk.at(0, of_products), weight, of_fed}); });
   }
 };
 
@@ -199,23 +188,20 @@ struct Recurrence final : Op {
     start(fed, in[kStates]);
     for (std::size_t s = 0; s < histories.size(); ++s) start(histories[s], in[kStates + s]);
 
-    Stepper cell(walk.cell.step, fed.dtype(), walk.batch, walk.hidden);
-    for (const Source& argument : walk.arguments(in, products, histories)) cell.read(argument);
-    for (const Tensor& history : histories) cell.write(walk.after(history));
-    cell.write(walk.after(fed));
-    cell.write(buffer_of(out[0]));
+    std::vector<Buffer> results;
+    for (const Tensor& history : histories) results.push_back(walk.after(history));
+    results.insert(results.end(), {walk.after(fed), buffer_of(out[0])});
 
-    const Buffer hidden = walk.before(fed), from_hidden = buffer_of(products);
+    const Buffer from_hidden = buffer_of(products);
     Buffer transposed = constant_in_time(in[kWeight]);
     std::swap(transposed.shape[1], transposed.shape[2]);
     std::swap(transposed.strides[1], transposed.strides[2]);
     const void* bias = buffer_of(in[kBias]).data;
-    for (int64_t turn = 0; turn < walk.steps; ++turn) {
-      const int64_t step = walk.step(turn);
-      const kernels::Product product{hidden.slice(0, step, 1), transposed, from_hidden.slice(0, step, 1), bias};
-      kernels::dispatch(stream, [&](auto& on) { matmul(on, product); });
-      cell.run(stream, step);
-    }
+    kernels::dispatch(stream, [&](auto& on) {
+      matmul(on, {walk.at(0, walk.before(fed)), transposed, walk.at(0, from_hidden), bias});
+    });
+    walk.run(stream, walk.cell.step, walk.arguments(in, products, histories), results,
+             {walk.after(fed), transposed, from_hidden, bias}, walk.cell.gates);
     for (std::size_t s = 0; s < histories.size(); ++s) {
       kernels::copy(stream, walk.after(histories[s]).slice(0, walk.step(walk.steps - 1), 1),
                     constant_in_time(out[1 + s]));

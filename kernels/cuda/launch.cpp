@@ -54,7 +54,7 @@ void Words::add_loop(const Loop& loop, int64_t width) {
   }
 }
 
-void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments) {
+void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments, Blocks blocks) {
   if (grid.x == 0 || grid.y == 0) return;
   if (grid.x > std::numeric_limits<int>::max() || grid.y > std::numeric_limits<std::uint16_t>::max()) {
     fail("launch", "a grid of ", grid.x, " x ", grid.y, " blocks is more than a GPU takes; split the tensor");
@@ -62,8 +62,11 @@ void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, v
   const Current current(stream.gpu());
   stream.maybe_stall();
   ++launches;
-  check(driver().cuLaunchKernel(kernel, grid.x, grid.y, 1, block.x, block.y, 1, 0, stream.handle(), arguments, nullptr),
-        "launching a kernel");
+  const auto queue = [&](auto call, auto... more) {
+    check(call(kernel, grid.x, grid.y, 1, block.x, block.y, 1, 0, stream.handle(), arguments, more...),
+          "launching a kernel");
+  };
+  blocks == Blocks::together ? queue(driver().cuLaunchCooperativeKernel) : queue(driver().cuLaunchKernel, nullptr);
 }
 
 std::uint64_t launch_count() { return launches; }

@@ -68,8 +68,12 @@ class Words {
   SmallVector<std::uint64_t, 48> words_;
 };
 
+/// Blocks that wait for one another must all be on the GPU together.
+enum class Blocks { independent, together };
+
 /// An empty grid launches nothing.
-void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments);
+void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments,
+                 Blocks blocks = Blocks::independent);
 
 /// Arguments must have the very types that the kernel takes. Pointers go through strict mode's check.
 template <class... Arguments>

@@ -54,6 +54,7 @@ TEST_CASE("generated kernels compile", "[nvrtc]") {
   CHECK(compiles(single.source("reduce.cuh", "reduce<Body, Fold::sum, i64, 1, 2, true, 2, 1>"), 90));
   CHECK(compiles(single.source("reduce.cuh", "reduce<Body, Fold::max, i32, 2, 1, false, 2, 1>"), 90));
   CHECK(compiles(single.source("map_each.cuh", "map_each<Body, 16, 2, 2048>"), 90));
+  CHECK(compiles(single.source("recurrence.cuh", "take_turns<Body, bf16, i32, 96, 2, 0>"), 80));
 }
 
 TEST_CASE("hand-written kernels compile", "[nvrtc]") {

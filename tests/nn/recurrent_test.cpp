@@ -67,6 +67,29 @@ DEVICE_TEST("a wide layer under autocast follows its decomposition in f32", "[re
   check(nn::GRU(8, 16, {.num_layers = 2}));
 }
 
+DEVICE_TEST("layers that a GPU runs in one launch follow their decomposition", "[recurrent]") {
+  manual_seed(0);
+  const auto check = [&](auto layer, DType dtype, std::int64_t batch) {
+    layer.to(device);
+    const Tensor x = randn({7, batch, 8}, {.device = device}), lengths = 7 - remainder(arange(batch, {i64, device}), 8);
+    const Autocast autocast(dtype);
+    const Tensor got = layer(x, {}, lengths).output;
+    const Scoped decomposed(modes().decompose, true);
+    const Tensor wanted = layer(x, {}, lengths).output;
+    const double rounding = dtype == bf16 ? 1.0 / 256 : 1.0 / 2048;
+    CHECK(matches(got, wanted, rounding));
+    const List found = gradients(layer, got), exact = gradients(layer, wanted);
+    for (std::size_t i = 0; i < exact.size(); ++i)
+      CHECK((norm(found[i] - exact[i]) / norm(exact[i])).item() < 3 * rounding);
+  };
+  check(nn::LSTM(8, 32, {.bidirectional = true}), f16, 19);
+  check(nn::GRU(8, 32), bf16, 1);
+  if (device.is_cpu()) return;
+  check(nn::LSTM(8, 512), bf16, 64);
+  check(nn::LSTM(8, 1024), f16, 20);
+  check(nn::GRU(8, 288, {.bidirectional = true}), f16, 37);
+}
+
 TEST_CASE("a state carried between calls gives one long run, to second order", "[recurrent]") {
   nn::GRU gru(2, 2);
   gru.to(f64);

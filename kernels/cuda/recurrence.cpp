@@ -1,0 +1,57 @@
+#include "kernels/recurrence.h"
+
+#include "kernels/cuda/codegen.h"
+#include "kernels/cuda/gpu.h"
+
+namespace ferry::kernels {
+namespace {
+
+constexpr int64_t kTile = 16, kChunk = 32;  // see recurrence.cuh
+constexpr int64_t kMostWeights = 4096;      // for a column of the cell: half of a block's registers
+constexpr int64_t kMostGroups = 4;          // that its shared memory holds
+
+bool fits_one_launch(const cuda::Gpu& gpu, const Turns& turns) {
+  const Buffer &a = turns.link.a, &b = turns.link.b;
+  const int64_t batch = turns.cell.shape[1], hidden = turns.cell.shape[2], groups = b.shape[2] / hidden;
+  const bool in_packs = cuda::aligned(a.data, 16) && a.strides[0] % 8 == 0 && a.strides[1] % 8 == 0;
+  return turns.count > 1 && gpu.architecture() >= 80 && a.dtype != wide(a.dtype) && in_packs && hidden % kChunk == 0 &&
+         groups <= kMostGroups && groups * b.shape[1] <= kMostWeights &&
+         hidden / kTile * ceil_div(batch, kTile) <= gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+}
+
+}  // namespace
+
+void take_turns(CudaStream& stream, const Turns& turns) {
+  if (!fits_one_launch(stream.gpu(), turns)) return take_turns_apart(stream, turns);
+  const Mapping& cell = turns.cell;
+  const Buffer &a = turns.link.a, &b = turns.link.b;
+  const int64_t batch = cell.shape[1], hidden = cell.shape[2];
+  const cuda::Extent grid{hidden / kTile, ceil_div(batch, kTile)};
+
+  Loop loop{{hidden, batch, turns.count}, {}};
+  for (const Buffer* buffer : cell.buffers()) {
+    loop.strides.push_back(buffer->shape.empty() ? Strides(3, 0)
+                                                 : Strides{broadcast_stride(*buffer, 3, 2),
+                                                           broadcast_stride(*buffer, 3, 1), buffer->strides[0]});
+  }
+  const Scratch arrivals(stream, grid.y * sizeof(std::int32_t));
+  fill(stream, Source::of(0), dense_buffer(arrivals.data(), i32, {grid.y}));
+
+  const cuda::Body body(cell, 1, SmallVector<cuda::Access, 8>(loop.strides.size(), cuda::Access::packed));
+  cuda::Words parameters;
+  body.add_operands(stream, parameters);
+  parameters.add_loop(loop);
+  for (const void* address : std::initializer_list<const void*>{a.data, b.data, turns.link.bias, arrivals.data()}) {
+    parameters.add(stream.checked(address));
+  }
+  for (const int64_t word : {a.strides[0], a.strides[1], b.strides[1], b.strides[2], int64_t{turns.direction}}) {
+    parameters.add(word);
+  }
+  const auto entry = cuda::instance("take_turns", "Body", a.dtype, cuda::index_type({&loop}), b.shape[1],
+                                    b.shape[2] / hidden, turns.first_linked);
+  void* argument = const_cast<void*>(parameters.data());
+  cuda::launch_with(stream, body.load(stream, "recurrence.cuh", entry), grid, {kTile * kTile}, &argument,
+                    cuda::Blocks::together);
+}
+
+}  // namespace ferry::kernels
