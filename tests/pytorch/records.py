@@ -51,4 +51,4 @@ class Recorder:
         for path in sorted(self.folder.glob("*.safetensors"), key=lambda path: int(path.stem)):
             with safe_open(path, "pt") as file:
                 names = file.keys()
-                yield Record(file.metadata(), {name: file.get_tensor(name) for name in names})
+                yield Record(file.metadata() or {}, {name: file.get_tensor(name) for name in names})
