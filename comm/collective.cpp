@@ -44,7 +44,10 @@ Specs Collective::infer(Inputs inputs) const {
 void Collective::run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const {
   const GroupState& group = GroupState::of(group_);
   const std::size_t results = count_owned(group, pattern_.targets);
-  if (results == 0) kernels::fill(stream, kernels::Source::of(0), buffer_of(outputs[0]));
+  if (results == 0) {
+    impl(outputs[0]).storage->await(stream, Use::write);
+    kernels::fill(stream, kernels::Source::of(0), buffer_of(outputs[0]));
+  }
   group.transport->run(pattern_, inputs.first(count_owned(group, pattern_.sources)), outputs.first(results));
 }
 

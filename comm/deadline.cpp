@@ -22,13 +22,13 @@ void set_timeout(double seconds) {
 
 double timeout() { return timeout_seconds; }
 
-bool Deadline::pause() const {
-  constexpr double kSpin = 1e-3;  // ranks in step meet well within this, and a sleep would cost them more than the wait
+bool Deadline::pause(double brisk) const {
+  constexpr double kOversleep = 0.02, kLongestNap = 5e-3;
   const double waited = elapsed();
-  if (waited < kSpin) {
+  if (waited < brisk) {
     std::this_thread::yield();
   } else {
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    std::this_thread::sleep_for(std::chrono::duration<double>(std::min(kOversleep * waited, kLongestNap)));
   }
   return waited <= seconds_;
 }

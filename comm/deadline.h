@@ -6,6 +6,7 @@
 #include <chrono>
 #include <future>
 #include <string>
+#include <thread>
 
 namespace ferry::comm {
 
@@ -13,14 +14,14 @@ namespace ferry::comm {
 class Deadline {
  public:
   double seconds() const { return seconds_; }
+  double elapsed() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
   bool has_passed() const { return elapsed() > seconds_; }
 
-  /// For a polling loop: gives way to other threads, and is false once the time is up.
-  bool pause() const;
+  /// For a polling loop: gives way to other threads, and is false once the time is up. For the first `brisk` seconds it
+  /// does not sleep, which would cost ranks that are in step more than the wait itself.
+  bool pause(double brisk = 1e-3) const;
 
  private:
-  double elapsed() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
-
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   double seconds_ = timeout();
 };

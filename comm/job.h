@@ -21,6 +21,9 @@ class Job {
   /// If one has exited, or is silent for the timeout, this throws in the name of `call`, as does every later use.
   virtual std::vector<std::string> exchange(std::string_view call, std::span<const int> processes,
                                             const std::string& said) = 0;
+
+  /// Says, from any thread, that a peer is lost. This process will then not wait for the others when it exits.
+  virtual void note_lost_peer() = 0;
 };
 
 /// The job of a host's communicator, by its Fortran handle, or without one of the launcher's processes.

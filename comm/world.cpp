@@ -37,6 +37,10 @@ Group meet(const char* call, Job& job, const WorldOptions& options) {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   const std::vector<std::string> hosts = job.exchange(call, everyone, concat("host ", host.data()));
+  for (const int process : everyone) {
+    if (hosts[process].starts_with("host ")) continue;
+    fail(call, "rank ", process, " made another call; every process must make this one at the same point");
+  }
   const auto local_rank = std::count(hosts.begin(), hosts.begin() + job.process(), hosts[job.process()]);
 
   std::string names;
@@ -46,9 +50,6 @@ Group meet(const char* call, Job& job, const WorldOptions& options) {
   const std::vector<std::string> lists = job.exchange(call, everyone, names);
   std::vector<Member> members;
   for (const int process : everyone) {
-    if (!hosts[process].starts_with("host ")) {
-      fail(call, "rank ", process, " made another call; every process must make this one at the same point");
-    }
     for (const Device& device : parse_devices(lists[process])) members.push_back({process, device});
   }
   return GroupState::intern(&job, std::move(members), {});

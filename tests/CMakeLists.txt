@@ -15,11 +15,12 @@ target_compile_options(ferry_tests PRIVATE -O0) # the time goes into compiling t
 set(gpu_environment FERRY_VIRTUAL_GPUS=4 FERRY_STRICT=delay FERRY_THREADS=2)
 
 # Runs the Catch2 cases that match `filter` as `shards` tests. One that lacks its hardware is reported as skipped.
+# Catch2 exits with the number of failures, or with 4 if it skipped all, so a run must stop before its fourth.
 function(ferry_add_cases name filter shards)
   math(EXPR last "${shards} - 1")
   foreach(shard RANGE ${last})
     add_test(NAME ${name}.${shard} COMMAND ferry_tests ${filter} --order rand --rng-seed 1 --shard-count ${shards}
-                                           --shard-index ${shard})
+                                           --shard-index ${shard} --abortx 3)
     set_tests_properties(${name}.${shard} PROPERTIES SKIP_RETURN_CODE 4 TIMEOUT 900 ENVIRONMENT "${ARGN}")
   endforeach()
 endfunction()

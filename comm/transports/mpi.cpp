@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -37,6 +38,7 @@ class MpiJob final : public Job {
 
   int process() const override { return process_; }
   int size() const override { return size_; }
+  void note_lost_peer() override { has_lost_peer_ = true; }
 
   std::vector<std::string> exchange(std::string_view call, std::span<const int> processes,
                                     const std::string& said) override {
@@ -79,6 +81,7 @@ class MpiJob final : public Job {
   void leave() {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) fail("exit", "another thread is still in a collective; join it first");
+    if (has_lost_peer_ || !failure_.empty()) fail("exit", "rank ", process_, " leaves a job that has failed");
     const Deadline deadline = begin("exit");
     std::set<int> staying;
     for (int process = 0; process < size_; ++process) {
@@ -102,6 +105,7 @@ class MpiJob final : public Job {
   struct Pending {
     int process;
     bool is_send;
+    int bytes;
     MPI_Request request = nullptr;
   };
 
@@ -120,7 +124,7 @@ class MpiJob final : public Job {
     do {
       void* data = static_cast<std::byte*>(parcel.data) + done;
       const auto count = static_cast<int>(std::min(parcel.bytes - done, kLongest));
-      Pending pending{parcel.process, is_send};
+      Pending pending{parcel.process, is_send, count};
       check(is_send ? mpi().MPI_Isend(data, count, mpi().byte, parcel.process, tag, communicator_, &pending.request)
                     : mpi().MPI_Irecv(data, count, mpi().byte, parcel.process, tag, communicator_, &pending.request));
       pending_.push_back(pending);
@@ -140,15 +144,31 @@ class MpiJob final : public Job {
     return true;
   }
 
+  /// Removes the request at `index` if it is done.
+  void test(std::size_t index) {
+    int done = 0, bytes = 0;
+    MPI_Status status;
+    check(mpi().MPI_Test(&pending_[index].request, &done, &status));
+    if (done == 0) return;
+    const Pending over = pending_[index];
+    pending_.erase(pending_.begin() + static_cast<std::ptrdiff_t>(index));
+    if (over.is_send) return;
+    check(mpi().MPI_Get_count(&status, mpi().byte, &bytes));  // MPI itself reports only a message that is too long
+    if (bytes == over.bytes) return;
+    give_up(concat("rank ", over.process, " sent ", bytes, " bytes where rank ", process_, " expected ", over.bytes,
+                   "; every rank must make the same calls in the same order"));
+  }
+
   void finish(const Deadline& deadline) {
+    // MPI moves data only while it is polled, so this stays awake for as long as a slow network would need.
+    constexpr double kSlowBytesPerSecond = 1e8, kLatency = 1e-3;
+    const double start = deadline.elapsed();
+    double bytes = 0;
+    for (const Pending& pending : pending_) bytes += pending.bytes;
     while (true) {
-      for (std::size_t i = pending_.size(); i-- > 0;) {
-        int done = 0;
-        check(mpi().MPI_Test(&pending_[i].request, &done, MPI_STATUS_IGNORE));
-        if (done != 0) pending_.erase(pending_.begin() + static_cast<std::ptrdiff_t>(i));
-      }
+      for (std::size_t i = pending_.size(); i-- > 0;) test(i);
       if (pending_.empty()) return;
-      if (deadline.pause()) continue;
+      if (deadline.pause(start + kLatency + bytes / kSlowBytesPerSecond)) continue;
       std::set<int> late;
       for (const Pending& pending : pending_) late.insert(pending.process);
       time_out(late, deadline);
@@ -182,6 +202,7 @@ class MpiJob final : public Job {
 
   MPI_Comm communicator_ = nullptr;
   int process_ = 0, size_ = 1;
+  std::atomic<bool> has_lost_peer_{false};
   std::mutex mutex_;
   std::string call_, failure_;
   std::vector<Pending> pending_;

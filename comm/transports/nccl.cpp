@@ -217,6 +217,7 @@ class NcclWire final : public Wire, Watched {
   /// Aborted kernels end as if they had finished, so the devices are told first.
   const std::string& abort(std::string_view call, const std::string& reason) {
     failure_ = concat(call, ": ", reason);
+    if (group().job != nullptr) group().job->note_lost_peer();
     for (const Own& own : own_) {
       if (has_launched_) kernels::cuda::post_fault(own.stream->gpu(), failure_);
     }

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include <atomic>
+#include <condition_variable>
 #include <cstdlib>
 #include <list>
 #include <mutex>
@@ -26,13 +26,17 @@ class Watchdog {
   void add(Entry entry) {
     const std::lock_guard lock(mutex_);
     arrived_.push_back(std::move(entry));
+    wake_.notify_one();
   }
 
   /// Peers may still need what this process has queued, and the thread must be gone before the driver shuts down.
   void drain() {
     if (getpid() != owner_) return;  // a forked child has no such thread
-    const Alarm alarm("waiting at exit for NCCL to finish or abort", 2 * timeout());
-    draining_ = true;
+    {
+      const std::lock_guard lock(mutex_);
+      draining_ = true;
+    }
+    wake_.notify_one();
     thread_.join();
   }
 
@@ -45,20 +49,24 @@ class Watchdog {
 
   void patrol() {
     std::list<Entry> watched;
-    for (bool last = false; !last || !watched.empty();) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
-      last = draining_;
+    while (true) {
       {
-        const std::lock_guard lock(mutex_);
+        std::unique_lock lock(mutex_);
+        wake_.wait(lock, [&] { return draining_ || !watched.empty() || !arrived_.empty(); });
         watched.splice(watched.end(), arrived_);
       }
+      if (watched.empty()) return;
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      // Another thread may hold the driver's lock while it waits for the very kernel that is stuck.
+      const Alarm alarm("asking the GPU whether NCCL has finished; see that every rank is alive", 2 * timeout());
       watched.remove_if(is_over);
     }
   }
 
   std::mutex mutex_;
   std::list<Entry> arrived_;
-  std::atomic<bool> draining_{false};
+  std::condition_variable wake_;
+  bool draining_ = false;
   pid_t owner_ = getpid();
   std::thread thread_{[this] { patrol(); }};
 };

@@ -74,7 +74,7 @@ void Wire::run(const Pattern& pattern, Inputs inputs, Outputs outputs) {
   const std::function<void(Inputs, Outputs)> fence_next = [&](Inputs reads, Outputs writes) {
     if (ends.size() == group_.ranks.size()) {
       const bool large = kernels::numel(pattern.shape) * itemsize(pattern.dtype) >= kTwoStepBytes;
-      const bool whole_fold = pattern.folds() && !pattern.cut && pattern.sources.count == group_.size();
+      const bool whole_fold = pattern.folds() && !pattern.cut;
       return large && whole_fold && !has_builtin(pattern) ? route_in_two_steps(pattern, ends) : route(pattern, ends);
     }
     End end{group_.ranks[ends.size()], &backend_of(group_.devices[ends.size()]).communication()};
@@ -136,11 +136,11 @@ void Wire::route(const Pattern& pattern, const std::vector<End>& ends) {
   }
 }
 
-// Each rank folds one n-th of the elements and then hands that on. A rank so sends, and stages, about the size of the
+// Each source folds one n-th of the elements and then hands that on. A rank so sends, and stages, about the size of the
 // tensor, where in one step a target would take n times that.
 void Wire::route_in_two_steps(const Pattern& pattern, const std::vector<End>& ends) {
   const int64_t count = kernels::numel(pattern.shape);
-  const Division shares{0, {even_lengths(count, group_.size())}};
+  const Division shares{0, {even_lengths(count, pattern.sources.count)}};
   Pattern folding = pattern;
   folding.targets = pattern.sources;
   folding.shape = {count};
@@ -150,8 +150,11 @@ void Wire::route_in_two_steps(const Pattern& pattern, const std::vector<End>& en
   Staging staging;
   std::vector<End> first, second;
   for (const auto& [rank, stream, input, output] : ends) {
-    const Buffer whole = flat(staging.pack(*stream, *input, {*input}).pieces[0]);
-    const Buffer share = staging.like(*stream, {pieces_of(whole, shares, 0)[rank]}).pieces[0];
+    std::optional<Buffer> whole, share;
+    if (input) {
+      whole = flat(staging.pack(*stream, *input, {*input}).pieces[0]);
+      share = staging.like(*stream, {pieces_of(*whole, shares, 0)[rank - pattern.sources.first]}).pieces[0];
+    }
     first.push_back({rank, stream, whole, share});
     second.push_back({rank, stream, share, output ? std::optional(flat(*output)) : std::nullopt});
   }
