@@ -8,12 +8,24 @@ namespace ferry::kernels {
 namespace {
 
 constexpr int64_t kThreads = 256, kUnroll = 4;
-// Enough blocks for several waves on a large GPU. It is a constant so that results are the same on all of them.
-constexpr int64_t kWantedBlocks = 4096;
-constexpr int64_t kLeastSteps = 4 * kUnroll;  // for each thread, before a reduction is split over blocks
+// Counts of blocks are constants so that results are the same on all GPUs. Splitting wide columns leaves many partial
+// results, so they get one wave on a large GPU; other reductions get several.
+constexpr int64_t kOneWave = 528, kSeveralWaves = 4096;
 
 int64_t threads_for(int64_t count, int64_t most) {
   return std::min(static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count))), most);
+}
+
+/// The bytes that a thread loads for each term.
+int64_t bytes_read(const Mapping& mapping, const cuda::Body& body, std::uint64_t fixed) {
+  int64_t bytes = 0;
+  fixed >>= mapping.outputs.size();
+  for (const Source& input : mapping.inputs) {
+    const bool moves = input.kind == Source::Kind::memory && (fixed & 1U) == 0;
+    if (moves) bytes += body.width() * static_cast<int64_t>(itemsize(input.buffer.dtype));
+    fixed >>= 1;
+  }
+  return bytes;
 }
 
 /// How threads are laid over the outputs and their terms. See reduce.cuh.
@@ -27,8 +39,13 @@ struct Plan {
     const int64_t terms = loops.reduced.count() / (by_columns ? 1 : body.width());
     lanes = threads_for(ceil_div(terms, kUnroll), by_columns ? kThreads / threads_for(outputs, widest) : kThreads);
     blocks = ceil_div(outputs, kThreads / lanes);
-    if (blocks < kWantedBlocks / 4)
-      splits = std::clamp<int64_t>(terms / (lanes * kLeastSteps), 1, kWantedBlocks / blocks);
+    // One wave fills the memory bus only if each thread has 64 bytes in flight.
+    if (by_columns && terms > 1024 && bytes_read(mapping, body, body.fixed(loops.reduced, 0)) <= 8) unroll *= 2;
+    if (by_columns && blocks <= kOneWave / 4) {
+      splits = std::clamp<int64_t>(terms / (lanes * 2 * kUnroll), 1, kOneWave / blocks);
+    } else if (blocks < kSeveralWaves / 4) {
+      splits = std::clamp<int64_t>(terms / (lanes * 4 * kUnroll), 1, kSeveralWaves / blocks);
+    }
   }
 
   void launch(CudaStream& stream, Fold fold, double divisor, int64_t grid_splits, int64_t split_stride) const {
@@ -41,7 +58,7 @@ struct Plan {
     parameters.add(divisor);
     const auto entry = cuda::instance(
         "reduce", "Body", kFolds.at(static_cast<std::size_t>(fold)), cuda::index_type({&loops.kept, &loops.reduced}),
-        loops.kept.rank(), loops.reduced.rank(), by_columns, body.width(), kUnroll, body.fixed(loops.reduced, 0));
+        loops.kept.rank(), loops.reduced.rank(), by_columns, body.width(), unroll, body.fixed(loops.reduced, 0));
     const auto block = by_columns ? cuda::Extent{kThreads / lanes, lanes} : cuda::Extent{lanes, kThreads / lanes};
     cuda::launch(stream, body.load(stream, "reduce.cuh", entry), {blocks, grid_splits}, block, parameters);
   }
@@ -49,7 +66,7 @@ struct Plan {
   ReductionLoops loops;
   bool by_columns;
   cuda::Body body;
-  int64_t lanes = 1, blocks = 1, splits = 1;
+  int64_t lanes = 1, blocks = 1, splits = 1, unroll = kUnroll;
 };
 
 }  // namespace

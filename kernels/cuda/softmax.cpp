@@ -40,7 +40,9 @@ void softmax(CudaStream& stream, const Rows& x, void* out, bool log) {
 
 void cross_entropy(CudaStream& stream, const Rows& logits, const int64_t* labels, int64_t ignored,
                    const CrossEntropyRows& out) {
-  const RowLaunch rows(logits, nullptr);
+  RowLaunch rows(logits, nullptr);
+  // With rows enough to fill the GPU, small blocks are quicker: some load while others compute.
+  if (logits.rows >= 1024) rows.block.x = std::min<int64_t>(rows.block.x, 256);
   const auto entry = cuda::instance("cross_entropy", logits.dtype, rows.width, kPacksPerThread);
   cuda::launch(stream, cuda::load_kernel(stream, "softmax.cuh", entry), rows.grid, rows.block, logits.data, labels,
                out.loss, out.log_sum, out.peak, logits.rows, logits.columns, ignored,

@@ -72,18 +72,25 @@ T fold_row(T value) {
   return value;
 }
 
-/// Folds `value` across the threads that share threadIdx.x, into the one with threadIdx.y == 0. blockDim.y is a power
-/// of two, and every thread of the block calls this.
-template <Fold F, int Threads, class T>
-T fold_column(T value) {
-  __shared__ T of_thread[Threads];
-  for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
-    if (threadIdx.y >= half && threadIdx.y < 2 * half) of_thread[thread_in_block()] = value;
-    __syncthreads();
-    if (threadIdx.y < half) value = fold<F>(value, of_thread[thread_in_block() + half * blockDim.x]);
+/// Folds each of `values` across the threads that share threadIdx.x, into the one with threadIdx.y == 0. blockDim.x is
+/// a power of two, the block is whole warps and at most `Threads`, and every thread of it calls this.
+template <Fold F, int Threads, class T, int N>
+void fold_column(T (&values)[N]) {
+  __shared__ T of_thread[N][Threads];
+  for (unsigned gap = 16; gap >= blockDim.x; gap /= 2) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) values[n] = fold<F>(values[n], __shfl_xor_sync(~0U, values[n], gap));
   }
-  __syncthreads();  // a later call must not overwrite what is still being read
-  return value;
+  const int apart = blockDim.x < 32 ? 32 : blockDim.x, threads = blockDim.x * blockDim.y;
+  if (apart == threads) return;
+  __syncthreads();  // an earlier call may still be reading
+#pragma unroll
+  for (int n = 0; n < N; ++n) of_thread[n][thread_in_block()] = values[n];
+  __syncthreads();
+  for (int other = threadIdx.x + apart; threadIdx.y == 0 && other < threads; other += apart) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) values[n] = fold<F>(values[n], of_thread[n][other]);
+  }
 }
 
 }  // namespace ferry::device

@@ -2,7 +2,8 @@
 // packs of V: along the terms of one output (rows), or across V outputs at once (columns). The threads that share an
 // output each fold every n-th term, U loads at a time, and then fold with one another in a fixed tree. blockIdx.y
 // splits the terms further when there are too few outputs to fill the GPU. Bit b of Fixed says that buffer b is the
-// same for all terms of an output, and so it is read once.
+// same for all terms of an output, and so it is read once. Columns are walked from the end, which the kernel before has
+// left in the L2 cache, to the start, where the next one begins.
 #pragma once
 
 #include "operands.cuh"
@@ -47,8 +48,8 @@ __global__ void __launch_bounds__(256)
       I offsets[kBuffers];
 #pragma unroll
       for (int b = 0; b < kBuffers; ++b) offsets[b] = base[b];
-      const I term = first + u * lanes;
-      p.reduced.template advance<Columns ? 1 : V>(term < terms ? term : first, offsets);
+      const I term = first + u * lanes < terms ? first + u * lanes : first;
+      p.reduced.template advance<Columns ? 1 : V>(Columns ? terms - 1 - term : term, offsets);
       hold_fixed<Fixed>(base, offsets);
       Body::template read<V>(p.operands, offsets, steps, loaded[u].inputs);
     }
@@ -68,13 +69,16 @@ __global__ void __launch_bounds__(256)
   T folded[kResults][kKept];
 #pragma unroll
   for (int r = 0; r < kResults; ++r) {
+    if constexpr (Columns) {
+      fold_column<F, 256>(totals[r]);
+    } else {
 #pragma unroll
-    for (int v = kKept; v < V; ++v) totals[r][0] = fold<F>(totals[r][0], totals[r][v]);
-#pragma unroll
-    for (int v = 0; v < kKept; ++v) {
-      const T total = Columns ? fold_column<F, 256>(totals[r][v]) : fold_row<F>(totals[r][v]);
-      folded[r][v] = p.divisor == 1 ? total : scalar::div(total, T(p.divisor));
+      for (int v = 1; v < V; ++v) totals[r][0] = fold<F>(totals[r][0], totals[r][v]);
+      totals[r][0] = fold_row<F>(totals[r][0]);
     }
+#pragma unroll
+    for (int v = 0; v < kKept; ++v)
+      folded[r][v] = p.divisor == 1 ? totals[r][v] : scalar::div(totals[r][v], T(p.divisor));
     base[r] += I(blockIdx.y) * I(p.split_stride);
   }
   if (active && lane == 0) Body::template write<kKept>(p.operands, base, steps, folded);

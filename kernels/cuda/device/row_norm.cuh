@@ -119,8 +119,7 @@ __global__ void __launch_bounds__(512)
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
       const int which = i / N, n = i % N;
-#pragma unroll
-      for (int v = 0; v < V; ++v) sums[which][n][v] = fold_column<Fold::sum, 512>(sums[which][n][v]);
+      fold_column<Fold::sum, 512>(sums[which][n]);
       if (threadIdx.y == 0 && own.has(n)) {
         store<V>(partials + (which * i64(gridDim.x) + blockIdx.x) * columns + own.first(n), sums[which][n]);
       }
