@@ -68,11 +68,17 @@ struct Flash : Op {
   void run([[maybe_unused]] kernels::Stream& stream, Inputs in, Outputs out) const override {
     Problem::Addresses addresses{};
     for (std::size_t i = 0; i < in.size(); ++i) addresses[slot_of(i)] = buffer_of(in[i]).data;
-    for (std::size_t i = 0; i < out.size(); ++i) addresses[required + i] = buffer_of(out[i]).data;
+    const Specs results = results_of(in);
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      addresses[required + i] = buffer_of(out[std::min(i, out.size() - 1)]).at(results[i].layout.offset);
+    }
     if constexpr (kernels::kCudaBuilt) {
       flash_attention(static_cast<kernels::CudaStream&>(stream), problem_of(in), addresses);
     }
   }
+
+  /// What the kernel writes. Those beyond the op's outputs lie in the last one too, at their offsets.
+  virtual Specs results_of(Inputs in) const { return infer(in); }
 
   Tensor bias_of(Inputs in) const { return in.size() > required ? in.back() : Tensor(); }
 
@@ -91,7 +97,7 @@ struct Flash : Op {
       }
     };
     for (std::size_t i = 0; i < in.size(); ++i) describe(slot_of(i), impl(in[i]).layout);
-    const Specs outputs = infer(in);
+    const Specs outputs = results_of(in);
     for (std::size_t i = 0; i < outputs.size(); ++i) describe(required + i, outputs[i].layout);
     return problem;
   }
@@ -107,16 +113,40 @@ Tensor with_aligned_rows(const Tensor& x) {
   return fits ? x : Formula::identity().bind({x}, "contiguous").laid_out(heads_inside(x.shape())).run();
 }
 
-/// Inputs: q, k, v, out, log_sum, d_out. Outputs: the gradients of the first three.
+/// Whether q, k and v are the thirds of one projection, in that order.
+bool are_packed(Inputs in) {
+  const Layout& q = impl(in[0]).layout;
+  const auto follows = [&](int64_t i) {
+    const Layout& next = impl(in[i]).layout;
+    return next.shape == q.shape && next.strides == q.strides && next.offset == q.offset + i * q.shape[1] * q.shape[3];
+  };
+  return follows(1) && follows(2);
+}
+
+/// Inputs: q, k, v, out, log_sum, d_out. Outputs: the gradients of the first three or, if `packed`, one tensor with the
+/// heads of all, which the gradient of the projection's split takes without a copy.
 struct FlashGradient final : Flash {
-  explicit FlashGradient(const AttentionRule& rule) : Flash(rule, 6) {}
+  FlashGradient(const AttentionRule& rule, bool packed) : Flash(rule, 6), packed(packed) {}
+  bool packed;
 
   std::string_view name() const override { return "scaled_dot_product_attention_backward"; }
 
   Specs infer(Inputs in) const override {
+    const Shape& q = in[0].shape();
+    if (packed) return {{heads_inside({q[0], 3 * q[1], q[2], q[3]}), in[0].dtype()}};
     Specs gradients;
     for (const Tensor& input : in.first(3)) gradients.push_back({heads_inside(input.shape()), input.dtype()});
     return gradients;
+  }
+
+  Specs results_of(Inputs in) const override {
+    Specs results = infer(in);
+    if (!packed) return results;
+    Spec third = results[0];
+    third.layout.shape = in[0].shape();
+    results.clear();
+    for (; results.size() < 3; third.layout.offset += in[0].size(1) * in[0].size(3)) results.push_back(third);
+    return results;
   }
 
   /// Gradients that are themselves recorded come from the decomposition, so this op never reaches the tape.
@@ -129,8 +159,9 @@ struct FlashGradient final : Flash {
     const Tensor pull = weights * matmul(g, flipped(v));
     const Tensor d_products = (pull - weights * sum(pull, -1, true)) * rule.scale;
     const DType dtype = in[0].dtype();
-    return Tensors{matmul(d_products, k).to(dtype), matmul(flipped(d_products), q).to(dtype),
-                   matmul(flipped(weights), g).to(dtype)};
+    const Tensors all{matmul(d_products, k).to(dtype), matmul(flipped(d_products), q).to(dtype),
+                      matmul(flipped(weights), g).to(dtype)};
+    return packed ? Tensors{cat({all[0], all[1], all[2]}, 1)} : all;
   }
 };
 
@@ -157,7 +188,8 @@ struct FlashAttention final : Flash {
     const Tensor out = pass.output(), g = with_aligned_rows(with_layout(pass.grad(), impl(out).layout));
     Tensors inputs{pass.input(0), pass.input(1), pass.input(2), out, pass.output(1), g};
     if (pass.input_count() > required) inputs.push_back(pass.input(required));
-    return apply_all(std::make_shared<const FlashGradient>(rule), inputs);
+    const Tensors found = apply_all(std::make_shared<const FlashGradient>(rule, are_packed(inputs)), inputs);
+    return found.size() == 1 ? Tensors(chunk(found[0], 3, 1)) : found;
   }
 };
 

@@ -134,7 +134,23 @@ struct Split final : View {
   Tensors backward(const Backward& pass) const override {
     std::vector<Tensor> pieces;
     for (std::size_t i = 0; i < sizes.size(); ++i) pieces.push_back(pass.grad_or_zeros(i));
-    return {cat(pieces, static_cast<int64_t>(dim))};
+    const Tensor whole = modes().grad ? Tensor() : side_by_side(pieces, pass.input_port().shape);
+    return {whole.defined() ? whole : cat(pieces, static_cast<int64_t>(dim))};
+  }
+
+ private:
+  /// The tensor that `pieces` are the split of, if they already lie in memory like that.
+  Tensor side_by_side(const std::vector<Tensor>& pieces, const Shape& shape) const {
+    const detail::TensorImpl& first = impl(pieces.front());
+    const Layout whole{shape, first.layout.strides, first.layout.offset};
+    int64_t start = 0;
+    for (std::size_t i = 0; i < sizes.size(); start += sizes[i++]) {
+      const detail::TensorImpl& piece = impl(pieces[i]);
+      const Layout wanted = sliced(whole, dim, start, sizes[i], 1);
+      if (piece.storage != first.storage || piece.layout.offset != wanted.offset || !piece.layout.steps_like(wanted))
+        return {};
+    }
+    return whole.is_dense() ? alias(pieces.front(), whole) : Tensor();
   }
 };
 

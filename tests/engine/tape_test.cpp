@@ -208,3 +208,17 @@ TEST_CASE("the tape prints as text and as Graphviz", "[tape]") {
   CHECK(has(dot, "n0 -> n1 [style=\"bold,dashed\""));
   CHECK(has(dot, "n1 -> n2;"));
 }
+
+TEST_CASE("the gradients of a split's pieces are joined without a copy only if they lie in order", "[tape]") {
+  const Tensor x = zeros({2, 4}, {.requires_grad = true}), g = reshape(arange(8, {f32}), {2, 4});
+  const List halves = chunk(x, 2, 1);
+  const auto joined = [&](const List& pieces) {
+    return grad(halves, {x}, {.grad_outputs = pieces, .retain_graph = true})[0];
+  };
+  const List pieces = chunk(g, 2, 1);
+  const Tensor in_order = joined(pieces), swapped = joined({pieces[1], pieces[0]});
+  CHECK(holds(joined({pieces[0], chunk(-g, 2, 1)[1]}), {0, 1, -2, -3, 4, 5, -6, -7}));
+  g += 1;
+  CHECK(matches(in_order, g));
+  CHECK(holds(swapped, {2, 3, 0, 1, 6, 7, 4, 5}));
+}
