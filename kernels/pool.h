@@ -2,8 +2,6 @@
 // results repeat to the bit. No buffer is empty.
 #pragma once
 
-#include <cstdint>
-
 #include "kernels/backend.h"
 #include "kernels/buffer.h"
 #include "kernels/window.h"
@@ -26,12 +24,20 @@ struct Pooling {
 void resample(CpuStream& stream, const Pooling& pooling, bool transposed);
 void resample(CudaStream& stream, const Pooling& pooling, bool transposed);
 
-/// Each output is the maximum of its window. `winners`, laid out as the outputs, gets row * width + column of each.
-void pool_max(CpuStream& stream, const Pooling& pooling, std::int32_t* winners);
-void pool_max(CudaStream& stream, const Pooling& pooling, std::int32_t* winners);
+/// Which input won each window, laid out as the outputs: its row * pitch + column. In u8 that wraps around, which still
+/// tells apart the inputs of a small window.
+struct Winners {
+  void* data;
+  DType dtype;  // u8 or i32
+  int pitch;
+};
+
+/// Each output is the maximum of its window.
+void pool_max(CpuStream& stream, const Pooling& pooling, const Winners& winners);
+void pool_max(CudaStream& stream, const Pooling& pooling, const Winners& winners);
 
 /// From the outputs to the inputs: each gets the sum of the outputs that it won.
-void unpool_max(CpuStream& stream, const Pooling& pooling, const std::int32_t* winners);
-void unpool_max(CudaStream& stream, const Pooling& pooling, const std::int32_t* winners);
+void unpool_max(CpuStream& stream, const Pooling& pooling, const Winners& winners);
+void unpool_max(CudaStream& stream, const Pooling& pooling, const Winners& winners);
 
 }  // namespace ferry::kernels

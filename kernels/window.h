@@ -25,11 +25,14 @@ struct Axis {
   bool counts_padding = true;  // whether that number includes the taps in the padding
   f64 scale = 1, shift = 0;
 
+  /// From a sliding window's first tap to its last, inclusive.
+  i32 extent() const { return (size - 1) * dilation + 1; }
+
   /// The inputs that `output` reads. Positions are computed in `Real`.
   template <Window Kind, class Real>
   Span sources(i32 output) const {
     if constexpr (Kind == Window::sliding) {
-      const i32 start = output * stride - padding, end = minimum(start + (size - 1) * dilation + 1, inputs);
+      const i32 start = output * stride - padding, end = minimum(start + extent(), inputs);
       return {start >= 0 ? start : dilation - 1 - (-start - 1) % dilation, end, dilation};
     } else if constexpr (Kind == Window::adaptive) {
       return share(output, outputs, inputs);

@@ -1,8 +1,10 @@
 // Averages and interpolation are one linear map, whose gradient is its transpose. A maximum saves only its winners.
 #include "engine/ops/pool.h"
 
+#include <ferry/create.h>
 #include <ferry/ops.h>
 
+#include "engine/formula.h"
 #include "engine/tape.h"
 #include "kernels/map.h"
 
@@ -31,6 +33,16 @@ struct WindowOp : Op {
     shape[shape.size() - 2] = transposed ? windows.rows.inputs : windows.rows.outputs;
     shape[shape.size() - 1] = transposed ? windows.columns.inputs : windows.columns.outputs;
     return {{layout(shape), in[0].dtype()}};
+  }
+
+  /// Whether a byte tells apart the inputs of a window. See kernels::Winners.
+  bool has_small_windows() const {
+    return windows.kind == Window::sliding && int64_t{windows.rows.extent()} * windows.columns.extent() <= 256;
+  }
+
+  kernels::Winners winners_in(const Tensor& marks) const {
+    return {buffer_of(marks).data, marks.dtype(),
+            has_small_windows() ? windows.columns.extent() : windows.columns.inputs};
   }
 
   template <class Launch>
@@ -76,17 +88,31 @@ struct Unpool final : WindowOp {
   Saves saves(const Needs& /*needs*/) const override { return {.inputs = 0b10}; }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
-    launch(stream, in[0], out[0],
-           [&](auto& on, const auto& pooling) { unpool_max(on, pooling, buffer_of(in[1]).as<std::int32_t>()); });
+    launch(stream, in[0], out[0], [&](auto& on, const auto& pooling) { unpool_max(on, pooling, winners_in(in[1])); });
   }
 
   Tensors backward(const Backward& pass) const override {
-    const Tensor winners = pass.input(1);
+    const Tensor winners = has_small_windows() ? places_of(pass.input(1)) : pass.input(1);
     return {reshape(gather(flatten(pass.grad(), -2), -1, flatten(winners, -2)), winners.shape())};
+  }
+
+ private:
+  /// Each winner's row * width + column.
+  Tensor places_of(const Tensor& marks) const {
+    static const Formula formula("max_pool_backward", Result::promoted,
+                                 [](Expr mark, Expr top, Expr left, Expr pitch, Expr width) {
+                                   const Expr within = remainder(mark - (top * pitch + left), 256);
+                                   return (top + floor_divide(within, pitch)) * width + left + remainder(within, pitch);
+                                 });
+    const auto starts = [&](const Axis& axis) {
+      return arange(axis.outputs, {i64, marks.device()}) * axis.stride - axis.padding;
+    };
+    return formula(marks, unsqueeze(starts(windows.rows), 1), starts(windows.columns), windows.columns.extent(),
+                   windows.columns.inputs);
   }
 };
 
-/// Outputs: the maxima, and where in its plane each came from.
+/// Outputs: the maxima, and where each came from.
 struct MaxPool final : WindowOp {
   using WindowOp::WindowOp;
 
@@ -94,12 +120,11 @@ struct MaxPool final : WindowOp {
 
   Specs infer(Inputs in) const override {
     const Spec maxima = WindowOp::infer(in)[0];
-    return {maxima, {maxima.layout, i32}};
+    return {maxima, {maxima.layout, has_small_windows() ? u8 : i32}};
   }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
-    launch(stream, in[0], out[0],
-           [&](auto& on, const auto& pooling) { pool_max(on, pooling, buffer_of(out[1]).as<std::int32_t>()); });
+    launch(stream, in[0], out[0], [&](auto& on, const auto& pooling) { pool_max(on, pooling, winners_in(out[1])); });
   }
 
   Tensors backward(const Backward& pass) const override {

@@ -2,6 +2,7 @@
 #include "kernels/pool.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <vector>
 
 #include "kernels/cpu/threads.h"
@@ -42,10 +43,10 @@ Taps list_taps(Window window, const Axis& axis, bool transposed) {
   return list_taps<Window::linear, Real>(axis, transposed);
 }
 
-/// One pixel that is read for one that is written. Places count within a plane, and offsets within the buffer.
+/// One pixel that is read for one that is written. Offsets count within the buffer.
 struct Term {
   int64_t from_offset, to_offset;
-  int from_place, to_place;
+  int row, column;  // of the one of the two that is an input of the windows
   double weight;
   bool first;
 };
@@ -71,7 +72,8 @@ void for_each_term(const Pooling& pooling, bool transposed, Wide<T> empty, const
         for (const Tap& row : rows[y]) {
           for (const Tap& column : columns[x]) {
             const int place = row.at * from_width + column.at;
-            add(Term{(from_plane + place) * inner, to, place, y * width + x, row.weight * column.weight, first},
+            add(Term{(from_plane + place) * inner, to, transposed ? y : row.at, transposed ? x : column.at,
+                     row.weight * column.weight, first},
                 totals.data());
             first = false;
           }
@@ -80,6 +82,15 @@ void for_each_term(const Pooling& pooling, bool transposed, Wide<T> empty, const
                        [](Wide<T> total) { return convert<T>(total); });
       }
     }
+  });
+}
+
+/// Calls `visit` with an element of the values' type and a pointer to the winners.
+template <class Visit>
+void with_winners(const Pooling& pooling, const Winners& winners, const Visit& visit) {
+  cpu::with_floating(pooling.dtype, [&](auto element) {
+    winners.dtype == u8 ? visit(element, static_cast<std::uint8_t*>(winners.data))
+                        : visit(element, static_cast<std::int32_t*>(winners.data));
   });
 }
 
@@ -95,33 +106,35 @@ void resample(CpuStream& /*stream*/, const Pooling& pooling, bool transposed) {
   });
 }
 
-void pool_max(CpuStream& /*stream*/, const Pooling& pooling, std::int32_t* winners) {
-  cpu::with_floating(pooling.dtype, [&]<class T>(T) {
+void pool_max(CpuStream& /*stream*/, const Pooling& pooling, const Winners& winners) {
+  with_winners(pooling, winners, [&]<class T, class Mark>(T, Mark* marks) {
     using W = Wide<T>;
-    for_each_term<T>(pooling, false, -scalar::infinity<W>(),
-                     [&, inner = pooling.planes.inner](const Term& term, W* best) {
-                       const T* from = static_cast<const T*>(pooling.from) + term.from_offset;
-                       std::int32_t* winner = winners + term.to_offset;
-                       if (term.first) std::fill_n(winner, inner, term.from_place);
-                       for (int64_t i = 0; i < inner; ++i) {
-                         const W value = convert<W>(from[i]);
-                         const bool wins = scalar::beats(value, best[i]);
-                         best[i] = wins ? value : best[i];
-                         winner[i] = wins ? term.from_place : winner[i];
-                       }
-                     });
+    const auto add = [&, inner = pooling.planes.inner](const Term& term, W* best) {
+      const T* from = static_cast<const T*>(pooling.from) + term.from_offset;
+      const auto own = static_cast<Mark>(term.row * winners.pitch + term.column);
+      Mark* winner = marks + term.to_offset;
+      if (term.first) std::fill_n(winner, inner, own);
+      for (int64_t i = 0; i < inner; ++i) {
+        const W value = convert<W>(from[i]);
+        const bool wins = scalar::beats(value, best[i]);
+        best[i] = wins ? value : best[i];
+        winner[i] = wins ? own : winner[i];
+      }
+    };
+    for_each_term<T>(pooling, false, -scalar::infinity<W>(), add);
   });
 }
 
-void unpool_max(CpuStream& /*stream*/, const Pooling& pooling, const std::int32_t* winners) {
-  cpu::with_floating(pooling.dtype, [&]<class T>(T) {
+void unpool_max(CpuStream& /*stream*/, const Pooling& pooling, const Winners& winners) {
+  with_winners(pooling, winners, [&]<class T, class Mark>(T, const Mark* marks) {
     using W = Wide<T>;
     for_each_term<T>(pooling, true, 0, [&, inner = pooling.planes.inner](const Term& term, W* totals) {
       const T* from = static_cast<const T*>(pooling.from) + term.from_offset;
-      const std::int32_t* winner = winners + term.from_offset;
+      const auto own = static_cast<Mark>(term.row * winners.pitch + term.column);
+      const Mark* winner = marks + term.from_offset;
       for (int64_t i = 0; i < inner; ++i) {
         const W value = convert<W>(from[i]);
-        totals[i] += winner[i] == term.to_place ? value : W(0);
+        totals[i] += winner[i] == own ? value : W(0);
       }
     });
   });

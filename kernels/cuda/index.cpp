@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/launch.h"
@@ -12,7 +13,9 @@ namespace {
 constexpr int64_t kThreads = 256;
 
 /// Runs a kernel of index.cuh with a thread for each item or, if `by_lines`, for each line along the dim.
-void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines) {
+/// The buffers' layouts count in the type `element`.
+void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines,
+                    std::string_view element) {
   const Buffer &items = indexing.items, &index = indexing.index;
   const std::size_t dim = indexing.dim;
   if (numel(items.shape) == 0) return;
@@ -27,9 +30,26 @@ void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexi
   parameters.add(by_lines ? items.shape[dim] : int64_t{1});
   parameters.add(items.strides[dim]);
   parameters.add(index.strides[dim]);
-  const auto entry = cuda::instance(name, items.dtype, cuda::index_type({&loop}), loop.rank());
+  const auto entry = cuda::instance(name, element, cuda::index_type({&loop}), loop.rank());
   cuda::launch(stream, cuda::load_kernel(stream, "index.cuh", entry), {ceil_div(loop.count(), kThreads)}, {kThreads},
                items.data, index.data, table.data, parameters, device::Reporter{stream.gpu().report(), indexing.call});
+}
+
+/// The same job in elements of 16 bytes, if one index serves a whole dense row of them, as in an embedding.
+std::optional<Indexing> in_packs(Indexing indexing) {
+  const std::size_t last = indexing.items.shape.size() - 1;
+  const auto width = static_cast<int64_t>(16 / itemsize(indexing.items.dtype));
+  if (indexing.dim == last || indexing.index.strides[last] != 0 || indexing.items.shape[last] % width != 0) return {};
+  for (Buffer* buffer : {&indexing.items, &indexing.table}) {
+    if (buffer->strides[last] != 1 || !cuda::aligned(buffer->data, 16)) return {};
+    for (std::size_t d = 0; d < last; ++d) {
+      if (buffer->strides[d] % width != 0) return {};
+      buffer->strides[d] /= width;
+    }
+    buffer->shape[last] /= width;
+  }
+  indexing.index.shape[last] /= width;
+  return indexing;
 }
 
 /// Whether whole rows go into a dense table, as in the gradient of an embedding.
@@ -57,11 +77,16 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
 
 }  // namespace
 
-void gather(CudaStream& stream, const Indexing& indexing) { launch_indexed(stream, "gather", indexing, false); }
+void gather(CudaStream& stream, const Indexing& indexing) {
+  const std::optional<Indexing> packed = in_packs(indexing);
+  launch_indexed(stream, "gather", packed.value_or(indexing), false,
+                 packed ? "uint4" : to_string(indexing.items.dtype));
+}
 
 void scatter_add(CudaStream& stream, const Indexing& indexing, bool ordered) {
   if (ordered && moves_rows(indexing)) return add_rows(stream, indexing);
-  launch_indexed(stream, ordered ? "scatter_add_in_order" : "scatter_add", indexing, ordered);
+  launch_indexed(stream, ordered ? "scatter_add_in_order" : "scatter_add", indexing, ordered,
+                 to_string(indexing.items.dtype));
 }
 
 void cumsum(CudaStream& stream, const Buffer& in, const Buffer& out, std::size_t dim) {

@@ -12,11 +12,11 @@ constexpr int64_t kThreads = 256;
 
 /// A thread for each pack of the buffer that is written. See pool.cuh.
 struct PoolLaunch {
-  PoolLaunch(const Pooling& pooling, bool backward, const std::int32_t* winners = nullptr)
+  PoolLaunch(const Pooling& pooling, bool backward, const Winners& winners = {})
       : pooling(pooling), width(static_cast<int64_t>(16 / itemsize(pooling.dtype))) {
     const Planes& p = pooling.planes;
     if (p.inner % width != 0 || !cuda::aligned(pooling.from, 16) || !cuda::aligned(pooling.to, 16) ||
-        !cuda::aligned(winners, width * sizeof(*winners))) {
+        !cuda::aligned(winners.data, width * itemsize(winners.dtype))) {
       width = 1;
     }
     const int64_t inputs = p.outer * p.rows.inputs * p.columns.inputs * p.inner;
@@ -43,6 +43,11 @@ struct PoolLaunch {
   const char* index;
 };
 
+std::string taps_of(const Planes& planes) {
+  const auto of = [](const Axis& axis) { return cuda::instance("Taps", axis.size, axis.stride, axis.dilation); };
+  return of(planes.rows) + ',' + of(planes.columns);
+}
+
 }  // namespace
 
 void resample(CudaStream& stream, const Pooling& pooling, bool transposed) {
@@ -50,14 +55,14 @@ void resample(CudaStream& stream, const Pooling& pooling, bool transposed) {
   launch.run(stream, launch.entry("resample", transposed));
 }
 
-void pool_max(CudaStream& stream, const Pooling& pooling, std::int32_t* winners) {
+void pool_max(CudaStream& stream, const Pooling& pooling, const Winners& winners) {
   const PoolLaunch launch(pooling, false, winners);
-  launch.run(stream, launch.entry("pool_max"), winners);
+  launch.run(stream, launch.entry("pool_max", winners.dtype, taps_of(pooling.planes)), winners.data, winners.pitch);
 }
 
-void unpool_max(CudaStream& stream, const Pooling& pooling, const std::int32_t* winners) {
+void unpool_max(CudaStream& stream, const Pooling& pooling, const Winners& winners) {
   const PoolLaunch launch(pooling, true, winners);
-  launch.run(stream, launch.entry("unpool_max"), winners);
+  launch.run(stream, launch.entry("unpool_max", winners.dtype, taps_of(pooling.planes)), winners.data, winners.pitch);
 }
 
 }  // namespace ferry::kernels

@@ -20,6 +20,18 @@ DEVICE_TEST("pooling keeps channels-last both ways", "[layers]") {
   CHECK(smooth.forward(x).dtype() == f32);
 }
 
+DEVICE_TEST("max pooling finds its winners again, in small windows and large, to second order", "[layers]") {
+  manual_seed(0);
+  const Tensor x = randn({1, 4, 40, 37}, {f32, device}).to(channels_last).requires_grad_();
+  for (const std::int64_t size : {3, 16, 17}) {
+    CAPTURE(size);
+    const Tensor y = max_pool2d(x, size, {.stride = 2, .padding = 1}), g = rand_like(y).requires_grad_();
+    const Tensor pulled = grad(y, x, {.grad_outputs = {g}, .create_graph = true});
+    CHECK(matches(sum(pulled * x), sum(g * y), 1e-5));
+    CHECK(matches(grad(pulled, g, {.grad_outputs = {x}}), y, 0));
+  }
+}
+
 TEST_CASE("pooling refuses bad input", "[layers]") {
   const Tensor x = ones({1, 1, 4, 4});
   CHECK_ERROR(max_pool2d(ones({4, 4}), 2), "max_pool2d", "[4, 4]");
@@ -44,6 +56,14 @@ DEVICE_TEST("an embedding's gradient is summed in the order of its ids", "[layer
     return table.grad();
   };
   CHECK(matches(gradient(device), index_add(zeros({3, 4}), 0, ids, weights), 0));
+}
+
+DEVICE_TEST("an embedding copies its rows, whatever their width and alignment", "[layers]") {
+  const Tensor table = reshape(arange(60, {f32, device}), {5, 12}), ids = tensor({4, 0, 4}, {3}, {i64, device});
+  for (const Tensor& part : {table, slice(table, 1, 4), narrow(table, 1, 1, 8), narrow(table, 1, 0, 7)}) {
+    CHECK(matches(embedding(ids, part), stack({part[4], part[0], part[4]}), 0));
+  }
+  CHECK_ERROR(embedding(ids + 1, table).to(cpu()), "embedding", "5");
 }
 
 DEVICE_TEST("an embedding has a padding row and checks its ids", "[layers]") {

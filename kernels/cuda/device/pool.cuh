@@ -66,29 +66,51 @@ __global__ void __launch_bounds__(256)
   store<V>(to + own.offset, totals);
 }
 
-template <class T, int V, class I, Window Kind>
-__global__ void __launch_bounds__(256) pool_max(const T* __restrict__ from, T* __restrict__ to,
-                                                const __grid_constant__ Planes p, i32* __restrict__ winners) {
+/// A sliding window's shape as constants: dividing by them at run time would cost more than the memory does.
+template <int Size, int Stride, int Dilation>
+struct Taps {
+  static constexpr int kAtOnce = Size < 4 ? Size : 4;
+
+  static Axis of(Axis axis) {
+    axis.size = Size;
+    axis.stride = Stride;
+    axis.dilation = Dilation;
+    return axis;
+  }
+};
+
+template <class T, int V, class I, Window Kind, class Mark, class Rows, class Columns>
+__global__ void __launch_bounds__(256)
+    pool_max(const T* __restrict__ from, T* __restrict__ to, const __grid_constant__ Planes p,
+             Mark* __restrict__ winners, i32 pitch) {
   using W = Wide<T>;
   const Pixel<V, I, false> own(p);
   if (!own.exists) return;
-  const Span rows = own.template span<Kind, W>(p.rows, own.y), columns = own.template span<Kind, W>(p.columns, own.x);
+  const Span rows = own.template span<Kind, W>(Rows::of(p.rows), own.y);
+  const Span columns = own.template span<Kind, W>(Columns::of(p.columns), own.x);
   W best[V];
   i32 winner[V];
 #pragma unroll
   for (int v = 0; v < V; ++v) {
     best[v] = -infinity<W>();
-    winner[v] = rows.first * p.columns.inputs + columns.first;
+    winner[v] = rows.first * pitch + columns.first;
   }
   for (i32 row = rows.first; row < rows.end; row += rows.step) {
-    for (i32 column = columns.first; column < columns.end; column += columns.step) {
-      W values[V];
-      load<V>(from + own.source(row, column), values);
+    // Taps are read several at a time, so that their loads overlap. One past the end repeats the first.
+    constexpr int kAtOnce = Columns::kAtOnce;
+    for (i32 first = columns.first; first < columns.end; first += kAtOnce * columns.step) {
+      W values[kAtOnce][V];
 #pragma unroll
-      for (int v = 0; v < V; ++v) {
-        const bool wins = beats(values[v], best[v]);
-        best[v] = wins ? values[v] : best[v];
-        winner[v] = wins ? row * p.columns.inputs + column : winner[v];
+      for (int i = 0; i < kAtOnce; ++i) {
+        const i32 column = first + i * columns.step;
+        load<V>(from + own.source(row, column < columns.end ? column : first), values[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce * V; ++i) {
+        const i32 column = first + i / V * columns.step, v = i % V;
+        const bool wins = (column < columns.end) & beats(values[i / V][v], best[v]);
+        best[v] = wins ? values[i / V][v] : best[v];
+        winner[v] = wins ? row * pitch + column : winner[v];
       }
     }
   }
@@ -96,23 +118,27 @@ __global__ void __launch_bounds__(256) pool_max(const T* __restrict__ from, T* _
   store<V>(winners + own.offset, winner);
 }
 
-template <class T, int V, class I, Window Kind>
-__global__ void __launch_bounds__(256) unpool_max(const T* __restrict__ from, T* __restrict__ to,
-                                                  const __grid_constant__ Planes p, const i32* __restrict__ winners) {
+template <class T, int V, class I, Window Kind, class Mark, class Rows, class Columns>
+__global__ void __launch_bounds__(256)
+    unpool_max(const T* __restrict__ from, T* __restrict__ to, const __grid_constant__ Planes p,
+               const Mark* __restrict__ winners, i32 pitch) {
   using W = Wide<T>;
   const Pixel<V, I, true> own(p);
   if (!own.exists) return;
-  const Span rows = own.template span<Kind, W>(p.rows, own.y), columns = own.template span<Kind, W>(p.columns, own.x);
-  const i32 place = own.y * p.columns.inputs + own.x;
+  const Span rows = own.template span<Kind, W>(Rows::of(p.rows), own.y);
+  const Span columns = own.template span<Kind, W>(Columns::of(p.columns), own.x);
+  const i32 mark = Mark(own.y * pitch + own.x);
   W totals[V] = {};
+#pragma unroll 1
   for (i32 row = rows.first; row < rows.end; ++row) {
+#pragma unroll 1
     for (i32 column = columns.first; column < columns.end; ++column) {
       W values[V];
       i32 winner[V];
       load<V>(from + own.source(row, column), values);
       load<V>(winners + own.source(row, column), winner);
 #pragma unroll
-      for (int v = 0; v < V; ++v) totals[v] += winner[v] == place ? values[v] : W(0);
+      for (int v = 0; v < V; ++v) totals[v] += winner[v] == mark ? values[v] : W(0);
     }
   }
   store<V>(to + own.offset, totals);
