@@ -1,17 +1,97 @@
 #include "kernels/convolution.h"
 
+#include <algorithm>
+
 #include "kernels/cuda/cudnn/calls.h"
 #include "kernels/cuda/launch.h"
 
 namespace ferry::kernels {
 namespace {
 
+constexpr int64_t kThreads = 256;
+
 void launch_patches(CudaStream& stream, const char* kernel, DType dtype, const Patches& patches, const void* from,
                     void* to, int64_t count) {
-  constexpr int64_t kThreads = 256;
   cuda::launch(stream, cuda::load_kernel(stream, "patches.cuh", cuda::instance(kernel, dtype)),
                {ceil_div(count, kThreads)}, {kThreads}, patches, from, to, count);
 }
+
+/// cuDNN pads an image's few channels to 8, and is slow on them even so. Blocks of its pixels, taken as the channels of
+/// one, make the same convolution with stride 1 and fewer taps. Along each side a block is the whole kernel if there is
+/// room for it, and otherwise one stride, for which the kernel is padded with zeros.
+class Blocked {
+ public:
+  explicit Blocked(const Convolution& convolution) : original_(convolution), block_(convolution.taps.stride) {
+    constexpr int64_t kDeepest = 64;
+    const Shape& weight = convolution.tensors[w].shape;
+    for (const std::size_t side : {1, 0}) {
+      const int64_t taps = weight[2 + side];
+      if (taps < block_[side] || weight[1] * taps * block_[1 - side] <= kDeepest) block_[side] = taps;
+      kernel_[side] = ceil_div(taps, block_[side]);
+    }
+    depth_ = ceil_div(weight[1] * block_[0] * block_[1], 16) * 16;
+  }
+
+  bool pays() const {
+    const Buffer& image = original_.tensors[x];
+    const auto reach = [](const Buffer& buffer) { return make_loop(buffer.shape, {&buffer}); };
+    const Loop image_reach = reach(image), weight_reach = reach(original_.tensors[w]);
+    return original_.channels_last && image.dtype != wide(image.dtype) && image.shape[1] < 8 &&
+           original_.taps.groups == 1 && original_.taps.dilation == Sides{1, 1} && block_ != Sides{1, 1} &&
+           std::max(numel(shape_of(x)), numel(shape_of(w))) < int64_t{1} << 31 &&
+           cuda::index_type({&image_reach, &weight_reach}) == std::string_view("i32");
+  }
+
+  bool run(CudaStream& stream) const {
+    const DType dtype = original_.tensors[x].dtype;
+    const Scratch image(stream, numel(shape_of(x)) * itemsize(dtype)),
+        weight(stream, numel(shape_of(w)) * itemsize(dtype));
+    Convolution blocked = original_;
+    blocked.taps = {.stride = {1, 1}, .padding = {0, 0}, .dilation = {1, 1}, .groups = 1};
+    for (const auto role : {x, w}) {
+      const Shape shape = shape_of(role);
+      blocked.tensors[role] = {
+          (role == x ? image : weight).data(), dtype, shape, {numel(shape) / shape[0], 1, shape[3] * depth_, depth_}};
+      const int64_t threads = shape[0] * shape[2] * ceil_div(shape[3], 4) * depth_ / 8;
+      if (role != original_.result) move(stream, "to_blocks", role, blocked.tensors[role], threads);
+    }
+    if (!cudnn::convolve(stream, blocked)) return false;
+    if (const auto role = original_.result; role != y) {
+      const Shape& shape = original_.tensors[role].shape;
+      move(stream, "from_blocks", role, blocked.tensors[role], numel(shape) / shape[1]);
+    }
+    return true;
+  }
+
+ private:
+  using enum Convolution::Role;
+
+  Shape shape_of(Convolution::Role role) const {
+    const auto side = [&](std::size_t i) {
+      return kernel_[i] + (role == x ? original_.tensors[y].shape[2 + i] - 1 : 0);
+    };
+    return {original_.tensors[role].shape[0], depth_, side(0), side(1)};
+  }
+
+  void move(CudaStream& stream, const char* kernel, Convolution::Role role, const Buffer& blocks,
+            int64_t threads) const {
+    const Buffer& plain = original_.tensors[role];
+    const Sides &stride = original_.taps.stride, padding = role == x ? original_.taps.padding : Sides{};
+    cuda::Words layout;
+    for (const int64_t word :
+         {plain.shape[0], plain.shape[2], plain.shape[3], plain.strides[0], plain.strides[1], plain.strides[2],
+          plain.strides[3], stride[0], stride[1], padding[0], padding[1], blocks.shape[2], blocks.shape[3]}) {
+      layout.add(word);
+    }
+    const auto entry = cuda::instance(kernel, plain.dtype, plain.shape[1], block_[0], block_[1], depth_);
+    cuda::launch(stream, cuda::load_kernel(stream, "blocks.cuh", entry), {ceil_div(threads, kThreads)}, {kThreads},
+                 plain.data, blocks.data, layout);
+  }
+
+  const Convolution& original_;
+  Sides block_, kernel_ = {};
+  int64_t depth_ = 0;
+};
 
 }  // namespace
 
@@ -26,6 +106,7 @@ void fold(CudaStream& stream, const Patches& patches, const void* matrices, cons
 }
 
 void convolve(CudaStream& stream, const Convolution& convolution) {
+  if (const Blocked blocked(convolution); blocked.pays() && blocked.run(stream)) return;
   if (!cudnn::convolve(stream, convolution)) convolve_by_products(stream, convolution);
 }
 

@@ -3,6 +3,7 @@
 
 #include "engine/op.h"
 #include "kernels/cuda/cudnn/calls.h"
+#include "kernels/cuda/launch.h"
 #include "tests/support/testing.h"
 
 using namespace ferry;
@@ -99,6 +100,17 @@ TEST_CASE("cuDNN takes transposed, depthwise, pointwise and misaligned convoluti
   }
 }
 
+TEST_CASE("images of few channels give the same convolution in blocks", "[cudnn][gpu]") {
+  const Device device = device_with_cudnn();
+  const auto check = [&](const Shape& image, const Shape& weight, const Conv2dOptions& options) {
+    const auto convolve = [&](const List& in) { return conv2d(in[0], in[1].to(channels_last), {}, options); };
+    check_cudnn(convolve, {image, weight}, f16, device, 3);
+  };
+  check({2, 2, 9, 8}, {8, 2, 3, 3}, {.padding = 1});                           // the whole kernel is a block
+  check({2, 7, 20, 23}, {8, 7, 7, 8}, {.stride = {2, 3}, .padding = {0, 5}});  // a stride is, and some input is unread
+  check({3, 3, 9, 11}, {5, 3, 2, 1}, {.stride = 3});                           // there are gaps between blocks
+}
+
 TEST_CASE("what cuDNN refuses still works, and is counted", "[cudnn][gpu]") {
   const Device device = device_with_cudnn();
   const std::uint64_t before = cudnn::activity().refusals;
@@ -143,6 +155,15 @@ TEST_CASE("flash attention copies neither a packed projection nor its result", "
   reset_peak_memory(device);
   CHECK(on_packed(projection, {.is_causal = true}).is_contiguous());
   CHECK(memory_stats(device).peak_bytes - before < 2 * result_bytes);
+}
+
+TEST_CASE("flash attention writes the gradient of a packed projection in place", "[cudnn][gpu]") {
+  const Device device = device_with_flash();
+  const Tensor projection = randn({2, 256, 3 * 128}, {bf16, device, true});
+  const Tensor out = on_packed(projection, {.is_causal = true}), incoming = randn_like(out);
+  const std::uint64_t before = kernels::cuda::launch_count();
+  CHECK(grad(out, projection, {.grad_outputs = {incoming}}).is_contiguous());
+  CHECK(kernels::cuda::launch_count() == before);
 }
 
 TEST_CASE("flash attention has a second derivative", "[cudnn][gpu]") {
