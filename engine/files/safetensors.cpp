@@ -123,8 +123,10 @@ class HeaderParser final : public nlohmann::json_sax<Json> {
 Header read_header(Reader& file) {
   const std::uint64_t length = file.read_number(8, "the length of the header");
   if (length > kLongestHeader) {
-    file.refuse("the header claims ", length, " bytes and the limit is ", kLongestHeader,
-                "; if this is a PyTorch pickle (.pt, .bin), convert it with safetensors.torch.save_file");
+    file.refuse("the header claims ", length, " bytes and the limit is ", kLongestHeader, "; ",
+                file.remaining() < 1024
+                    ? "a file this short may be a Git LFS pointer or an error page, so fetch it again"
+                    : "if this is a PyTorch pickle (.pt, .bin), convert it with safetensors.torch.save_file");
   }
   Header header;
   HeaderParser parser(file, header);

@@ -120,8 +120,8 @@ int main(int argc, char** argv) {
   Settings settings;
   return example::Program("Trains an LSTM sequence-to-sequence model, and prints its guesses for held-out pairs")
       .flag("file", settings.path,
-            "UTF-8, a pair on each line: source<TAB>target, or a word and its pronunciation. A side is split into "
-            "words if it has spaces, else into characters")
+            "UTF-8, a pair on each line: source<TAB>target or, with 'dict' in its name, a word and its pronunciation. "
+            "A side is split into words if it has spaces, else into characters")
       .flag("--steps", settings.steps, "Training steps")
       .flag("--batch", settings.batch, "Pairs in each step", 1)
       .flag("--width", settings.width, "Size of the embeddings and the hidden state; even", 2)

@@ -16,6 +16,16 @@ std::string trimmed(const std::string& text) {
   return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r") + 1 - first);
 }
 
+/// A field without the quotes that a spreadsheet puts around it, and doubles inside it.
+std::string unquoted(const std::string& field) {
+  if (field.size() < 2 || field.front() != '"' || field.back() != '"') return field;
+  std::string text;
+  for (std::size_t i = 1; i + 1 < field.size(); text += field[i++]) {
+    if (field[i] == '"' && (field[++i] != '"' || i + 1 == field.size())) return field;
+  }
+  return text;
+}
+
 std::vector<std::string> words_of(const std::string& text) {
   std::istringstream stream(text);
   return {std::istream_iterator<std::string>(stream), {}};
@@ -62,7 +72,9 @@ Pairs read_pairs(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file || std::filesystem::is_directory(path)) throw std::runtime_error("cannot read the file " + path);
   std::vector<std::string> sources, targets;
-  char separator = ' ';  // the first pair decides
+  // Any text could be split at its first space, a CSV file too, so only a dictionary is.
+  const bool is_dictionary = std::filesystem::path(path).filename().string().find("dict") != std::string::npos;
+  char separator = '\t';
   std::string line;
   for (int number = 1; std::getline(file, line); ++number) {
     const auto refuse = [&](const char* why) {
@@ -73,15 +85,15 @@ Pairs read_pairs(const std::string& path) {
     line = trimmed(line);
     if (line.find('\r') != std::string::npos) refuse("lines end in a bare CR; save the file with LF or CRLF");
     if (line.empty() || line.starts_with(";;;")) continue;
-    if (sources.empty()) separator = line.find('\t') != std::string::npos ? '\t' : ' ';
+    if (sources.empty() && is_dictionary && line.find('\t') == std::string::npos) separator = ' ';
     const std::size_t gap = line.find(separator);
     if (gap == std::string::npos || (separator == ' ' && line.find('\t') != std::string::npos)) {
-      refuse("it is not a pair like the first; put a tab between the source and the target on every line");
+      refuse("it is not a pair; put a tab between the source and the target on every line");
     }
     const std::string source = trimmed(line.substr(0, gap)), rest = trimmed(line.substr(gap));
     if (separator == ' ' && is_alternative(source)) continue;
-    sources.push_back(source);
-    targets.push_back(trimmed(rest.substr(0, rest.find('\t'))));
+    sources.push_back(unquoted(source));
+    targets.push_back(unquoted(trimmed(rest.substr(0, rest.find('\t')))));
   }
   return {Side(sources), Side(targets)};
 }

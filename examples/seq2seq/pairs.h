@@ -1,4 +1,4 @@
-// Reads a UTF-8 file of pairs, one a line: "source<TAB>target", or a dictionary's "word rest of the line".
+// Reads a UTF-8 file of pairs, one a line: "source<TAB>target" or, if its name has "dict" in it, "word the rest".
 #pragma once
 
 #include <cstdint>

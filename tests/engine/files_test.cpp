@@ -153,7 +153,8 @@ TEST_CASE("a file that lies is refused before anything is allocated", "[files]")
   const auto load = [&](const std::string& members, const std::string& data = "abcd") {
     return load_safetensors(scratch.holding(safetensors('{' + members + '}', data)));
   };
-  CHECK_ERROR(load_safetensors(scratch.holding("PK\3\4 a zip archive")), "limit", "pickle");
+  CHECK_ERROR(load_safetensors(scratch.holding("PK\3\4 a zip archive" + std::string(2000, ' '))), "limit", "pickle");
+  CHECK_ERROR(load_safetensors(scratch.holding("version https://git-lfs.github.com/spec/v1\n")), "Git LFS");
   CHECK_ERROR(load_safetensors(scratch.holding(little_endian(99'000'000, 8) + "{}")), "99000000", "cut short");
   CHECK_ERROR(load(entry("a", "F32", "1000000000000", "0,4000000000000")), "4000000000000", "cut short");
   CHECK_ERROR(load(entry("a", "F32", "1000000000000", "0,4")), "\"a\"", "has 4");
