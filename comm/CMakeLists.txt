@@ -1,4 +1,4 @@
-ferry_glob(sources *.cpp)
+ferry_glob(sources *.cpp sharding/*.cpp)
 target_sources(ferry PRIVATE ${sources} transports/copies.cpp transports/wire.cpp)
 
 # Gives one source file a vendor's header. The library itself is opened at run time.

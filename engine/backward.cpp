@@ -9,14 +9,16 @@
 
 #include "engine/history.h"
 #include "engine/joint.h"
-#include "engine/tape.h"
+#include "engine/leaf_gradients.h"
+#include "engine/sharded.h"
 #include "engine/trace.h"
 
 namespace ferry {
 namespace {
 
 void check_gradient(std::string_view call, std::string_view what, const Tensor& gradient, const Port& port) {
-  if (gradient.shape() == port.shape && gradient.device() == port.device) return;
+  const bool joins = gradient.device().is_group() != port.device.is_group();
+  if (gradient.shape() == port.shape && (gradient.device() == port.device || joins)) return;
   fail(call, what, " has shape ", gradient.shape(), " on ", gradient.device(), " but belongs to a tensor of shape ",
        port.shape, " on ", port.device, "; they must agree, so reshape it or move it with .to");
 }
@@ -60,6 +62,7 @@ class Pass {
       if (step.runs && !retain_graph_) step.node->release();
       if (!step.is_target) step.grads.clear();
     }
+    leaves_.finish();
     // Even if it saved nothing: a second backward of one loss would silently double the gradients.
     for (const Edge& root : roots_) root.node->spent = root.node->spent || (!retain_graph_ && root.node->op != nullptr);
   }
@@ -166,7 +169,7 @@ class Pass {
     }
   }
 
-  void finish_gradients(Step& step) const {
+  void finish_gradients(Step& step) {
     step.done = true;
     const auto hooks = step.node->hooks;  // a hook may remove itself
     for (const auto& hook : hooks) {
@@ -174,23 +177,17 @@ class Pass {
       const Tensor replacement = gradient.defined() ? hook->function(gradient) : Tensor();
       if (!replacement.defined()) continue;
       check_gradient("register_hook", "the hook's result", replacement, step.node->outputs[hook->output]);
-      gradient = replacement.to(gradient.dtype());
+      gradient = replacement.to(gradient.device()).to(gradient.dtype());
+    }
+    for (std::size_t i = 0; i < step.node->distributions.size(); ++i) {
+      Tensor& gradient = step.grads[i];
+      if (!gradient.defined()) continue;
+      gradient = conform_gradient(std::move(gradient), step.node->distributions[i], step.node->leaf != nullptr);
+      if (step.is_target) leaves_.reduce_soon(gradient);
     }
     if (accumulates_ && step.node->leaf != nullptr && step.grads[0].defined()) {
       if (Trace* trace = Trace::active()) trace->gradient(step.node, Use::read);
-      accumulate(*step.node->leaf, std::exchange(step.grads[0], Tensor()));
-    }
-  }
-
-  static void accumulate(Leaf& leaf, const Tensor& gradient) {
-    const std::lock_guard lock(leaf.mutex);
-    if (leaf.grad.defined()) {
-      leaf.grad += gradient;
-    } else if (owns_storage(gradient) && impl(gradient).layout.steps_like(leaf.layout)) {
-      leaf.grad = gradient.detach();
-    } else {
-      const Tensor laid_out = with_layout(gradient, leaf.layout);
-      leaf.grad = laid_out.is_same(gradient) ? gradient.clone() : laid_out;
+      leaves_.accumulate(step.node, std::exchange(step.grads[0], Tensor()));
     }
   }
 
@@ -198,6 +195,7 @@ class Pass {
   bool accumulates_, retain_graph_;
   SmallVector<Edge, 1> roots_;
   std::vector<Step> steps_;  // the latest first
+  LeafGradients leaves_;
 };
 
 void run_backward(std::span<const Tensor> outputs, std::span<const Tensor> gradients, BackwardOptions options) {

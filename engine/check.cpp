@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/tensor_impl.h"
+
 namespace ferry {
 
 std::size_t wrap_dim(std::string_view call, int64_t dim, int64_t rank) {
@@ -49,15 +51,21 @@ void check_floating(std::string_view call, const Tensor& tensor) {
   }
 }
 
-void check_same_device(std::string_view call, std::span<const Tensor> tensors) {
+std::optional<Device> check_same_device(std::string_view call, std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) check_defined(call, tensor);
+  const auto elsewhere = [&](const Tensor& tensor) { return impl(tensor).device != impl(tensors.front()).device; };
+  if (std::none_of(tensors.begin(), tensors.end(), elsewhere)) return std::nullopt;
+
+  const auto sharded =
+      std::find_if(tensors.begin(), tensors.end(), [](const Tensor& x) { return x.device().is_group(); });
+  const Device first = (sharded != tensors.end() ? *sharded : tensors.front()).device();
   for (const Tensor& tensor : tensors) {
-    check_defined(call, tensor);
-    const Device first = tensors.front().device();
-    if (tensor.device() == first) continue;
+    if (tensor.device() == first || tensor.device().is_group() != first.is_group()) continue;
     const bool pair = tensors.size() == 2;
     fail(call, pair ? "the left side" : "one input", " is on ", first, pair ? " and the right" : " and another", " on ",
          tensor.device(), "; move one with .to(", spelled(first), "), gradients flow back through it");
   }
+  return first;
 }
 
 Tensor checked_index(std::string_view call, const Tensor& index) {
@@ -68,6 +76,8 @@ Tensor checked_index(std::string_view call, const Tensor& index) {
   return index.to(i64);
 }
 
-std::string spelled(const Device& device) { return concat(device.is_cuda() ? "cuda(" : "cpu(", device.index(), ')'); }
+std::string spelled(const Device& device) {
+  return device.is_group() ? "group" : concat(device.is_cuda() ? "cuda(" : "cpu(", device.index(), ')');
+}
 
 }  // namespace ferry

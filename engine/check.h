@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -26,8 +27,8 @@ Shape broadcast_shapes(std::string_view call, const Shape& a, const Shape& b);
 void check_defined(std::string_view call, const Tensor& tensor);
 void check_floating(std::string_view call, const Tensor& tensor);
 
-/// That the tensors are defined and on one device.
-void check_same_device(std::string_view call, std::span<const Tensor> tensors);
+/// That the tensors are defined and on one device. Plain ones may be among those of a group, which is then returned.
+std::optional<Device> check_same_device(std::string_view call, std::span<const Tensor> tensors);
 inline void check_same_device(std::string_view call, std::initializer_list<Tensor> tensors) {
   check_same_device(call, std::span(tensors.begin(), tensors.size()));
 }

@@ -5,7 +5,7 @@
 #include <ostream>
 
 #include "engine/check.h"
-#include "engine/storage.h"
+#include "engine/sharded.h"
 #include "engine/trace.h"
 
 namespace ferry {
@@ -44,6 +44,7 @@ std::vector<Device> parse_devices(std::string_view names) {
 }
 
 std::string to_string(const Device& device) {
+  if (const Mesh* mesh = Mesh::of(device)) return mesh->name;
   return (device.is_cuda() ? "cuda:" : "cpu:") + std::to_string(device.index());
 }
 
@@ -51,10 +52,16 @@ std::ostream& operator<<(std::ostream& out, const Device& device) { return out <
 
 int cuda_device_count() { return kernels::cuda_device_count(); }
 
-std::string describe(const Device& device) { return backend_of(device).describe(); }
+std::string describe(const Device& device) {
+  return device.is_group() ? to_string(device) : backend_of(device).describe();
+}
 
 void synchronize(const Device& device) {
   refuse_in_trace("synchronize", "wait for a device; do that after the call");
+  if (const Mesh* mesh = Mesh::of(device)) {
+    for (const Device& member : mesh->devices) synchronize(member);
+    return;
+  }
   kernels::Backend& backend = backend_of(device);
   backend.communication().synchronize();
   backend.compute().synchronize();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/axes.h"
 #include "engine/formula_op.h"
 
 namespace ferry {
@@ -55,6 +56,16 @@ struct UpdateEach final : Op {
   OpClass op_class() const override { return OpClass::pointwise; }
   Specs infer(Inputs /*inputs*/) const override { return {}; }
   Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  Axes axes(Inputs inputs, Outputs outputs) const override {
+    const auto own = [](const Tensor& x) {
+      return Axes::labels(x.shape(), x.shape(), [](std::size_t) { return true; });
+    };
+    Axes axes{.jobs = outputs.size() / body.program.results().size()};
+    for (const Tensor& input : inputs) axes.inputs.push_back(own(input));
+    for (const Tensor& output : outputs) axes.outputs.push_back(own(output));
+    return axes;
+  }
 
   /// Apart, each job can start as soon as its own arguments are ready. Scalars are not worth a kernel each.
   bool lower(Inputs inputs, Outputs outputs) const override {
@@ -114,6 +125,15 @@ Argument Argument::position(const Shape& shape, std::size_t dim) {
   Shape along(shape.size() - dim, 1);
   along[0] = shape[dim];
   return index(along);
+}
+
+Argument Argument::narrowed(std::size_t dim, int64_t start, int64_t length) const {
+  kernels::Source part = *source_;
+  part.first += start * part.buffer.strides[dim];
+  part.buffer.shape[dim] = length;
+  Argument argument;
+  argument.source_ = std::make_shared<const kernels::Source>(std::move(part));
+  return argument;
 }
 
 Folded::Folded(std::string_view call, const Shape& shape, const Dims& dims, bool keepdim) : kept(shape) {

@@ -47,6 +47,9 @@ class Argument : public Operand {
   static Argument generated(kernels::Source::Kind kind, const Shape& shape, std::uint64_t seed = 0,
                             std::uint64_t draw = 0);
 
+  /// A generated argument's values for `length` entries of its `dim`, from `start`.
+  Argument narrowed(std::size_t dim, int64_t start, int64_t length) const;
+
   /// Null for a tensor or a number.
   const kernels::Source* source() const { return source_.get(); }
 

@@ -61,8 +61,11 @@ struct FormulaOp final : Op {
   void run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const override;
   Saves saves(const Needs& needs) const override;
   Tensors backward(const Backward& pass) const override;
+  Axes axes(Inputs inputs, Outputs outputs) const override;
+  OpPointer for_piece(const Piece& piece) const override;
 
  private:
+  bool is_linear() const;
   Results results() const;
   Tensor incoming_gradient(const Backward& pass, std::size_t output) const;
   Tensors gradients(const Backward& pass, std::uint64_t wanted, const Shape& input_shape) const;

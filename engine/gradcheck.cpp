@@ -28,6 +28,8 @@ Shape unravel(std::size_t flat, const Shape& shape) {
 
 /// A leaf with other values but the same gaps and order in memory, so that the function takes the same paths.
 Tensor leaf_like(const Tensor& model, const std::vector<double>& values) {
+  if (model.device().is_group())
+    return zeros_like(model).copy_(tensor(values, model.shape(), {.dtype = f64})).requires_grad_();
   Layout layout = impl(model).layout;
   for (std::size_t d = 0; d < layout.shape.size(); ++d) {
     if (layout.strides[d] == 0) layout = layout.packed();  // each element must be free to change alone

@@ -2,6 +2,7 @@
 #include <ferry/autograd.h>
 
 #include "engine/history.h"
+#include "engine/sharded.h"
 #include "engine/tape.h"
 #include "engine/trace.h"
 
@@ -22,6 +23,7 @@ void describe_leaf(const Tensor& tensor) {
   Node& node = *impl(tensor).edge.node;
   node.outputs = {{tensor.shape(), tensor.dtype(), tensor.device(), {}, 0}};
   node.leaf->layout = impl(tensor).layout.packed();
+  node.distributions.assign(mesh_of(tensor) != nullptr ? 1 : 0, distribution_of(tensor));
 }
 
 Leaf& make_leaf(const Tensor& tensor) {
@@ -97,6 +99,9 @@ HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) cons
 void replace_storage(const Tensor& target, const Tensor& value, const Tensor& gradient) {
   detail::TensorImpl& own = impl(target);
   own.storage->retire();
+  if (mesh_of(target) != nullptr) {
+    for (const Tensor& piece : Shards::of(target).pieces) impl(piece).storage->retire();
+  }
   own.storage = impl(value).storage;
   own.layout = impl(value).layout;
   own.dtype = value.dtype();

@@ -7,6 +7,7 @@
 
 #include "engine/history.h"
 #include "engine/interceptor.h"
+#include "engine/sharded.h"
 #include "engine/tape.h"
 #include "engine/trace.h"
 
@@ -19,9 +20,17 @@ bool crosses_devices(const Op& op) {
   return op.op_class() == OpClass::transfer || op.op_class() == OpClass::collective;
 }
 
-void check_devices(const Op& op, Inputs inputs) {
+/// The device that some of the inputs must move to first: that of a group which plain tensors join.
+std::optional<Device> check_devices(const Op& op, Inputs inputs) {
   if (!crosses_devices(op)) return check_same_device(op.name(), inputs);
   for (const Tensor& input : inputs) check_defined(op.name(), input);
+  return std::nullopt;
+}
+
+Tensors moved(Inputs inputs, const Device& device) {
+  Tensors there;
+  for (const Tensor& input : inputs) there.push_back(input.to(device));
+  return there;
 }
 
 Tensors autocast(Inputs inputs, DType reduced) {
@@ -58,6 +67,9 @@ void launch(const OpPointer& primitive, Inputs inputs, Outputs outputs, Writes w
   if (writes == Writes::in_place) {
     for (const Tensor& target : outputs) impl(target).storage->count_write();
   }
+  if (const Mesh* mesh = mesh_of(outputs.front())) return mesh->launch(primitive, inputs, outputs);
+  if (const Mesh* mesh = inputs.empty() ? nullptr : mesh_of(inputs.front()))
+    return mesh->launch(primitive, inputs, outputs);
   if (Trace* trace = Trace::active()) return trace->launch(primitive, inputs, outputs);
   const Op& op = *primitive;
   const bool watched = modes().detect_anomaly && !holds_nan(inputs);
@@ -74,9 +86,10 @@ Tensors make_outputs(const Op& op, Inputs inputs) {
   Tensors outputs;
   for (Spec& spec : op.infer(inputs)) {
     checked_numel(op.name(), spec.layout.shape);
+    const Device& device = spec.device ? *spec.device : impl(inputs.front()).device;
     outputs.push_back(op.op_class() == OpClass::view ? make_view(inputs.front(), std::move(spec.layout))
-                                                     : allocate(std::move(spec.layout), spec.dtype,
-                                                                spec.device ? *spec.device : inputs.front().device()));
+                      : device.is_group()            ? declare(std::move(spec.layout), spec.dtype, device)
+                                                     : allocate(std::move(spec.layout), spec.dtype, device));
   }
   return outputs;
 }
@@ -89,7 +102,7 @@ Modes& modes() {
 }
 
 Tensors apply_all(const OpPointer& op, Inputs inputs) {
-  check_devices(*op, inputs);
+  if (const std::optional<Device> group = check_devices(*op, inputs)) return apply_all(op, moved(inputs, *group));
   Modes& mode = modes();
   if (mode.autocast && op->precision() == Precision::reduced) {
     const Tensors cast = autocast(inputs, *mode.autocast);
@@ -106,8 +119,21 @@ Tensors apply_all(const OpPointer& op, Inputs inputs) {
 }
 
 void apply_into(const OpPointer& op, Inputs inputs, Outputs targets) {
-  check_devices(*op, inputs);
-  launch(op, inputs, targets, Writes::in_place);
+  const bool joins = check_devices(*op, inputs).has_value();
+  const Device& device = impl(targets.front()).device;
+  const auto elsewhere = [&](const Tensor& tensor) { return impl(tensor).device != device; };
+  const bool together = !joins && (inputs.empty() || !elsewhere(inputs.front())) &&
+                        std::none_of(targets.begin(), targets.end(), elsewhere);
+  if (together || crosses_devices(*op)) return launch(op, inputs, targets, Writes::in_place);
+
+  // Plain tensors and sharded ones meet. A target stays where it is, so the op runs where the first one is.
+  check_same_device(op->name(), targets);
+  const NoGrad no_grad;
+  const Tensors written = moved(targets, device);
+  launch(op, moved(inputs, device), written, Writes::in_place);
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    if (elsewhere(targets[i])) targets[i].copy_(written[i]);
+  }
 }
 
 bool Op::write_decomposition(Inputs inputs, Outputs outputs) const {

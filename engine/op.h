@@ -1,5 +1,5 @@
 // Primitives, and the one path that each of them takes:
-//   device check -> autocast -> shape rule -> trace or kernel -> tape
+//   device check -> autocast -> shape rule -> sharding rule -> trace or kernel -> tape
 // Most public ops are compositions or formulas (formula.h) and need no primitive of their own.
 #pragma once
 
@@ -15,6 +15,8 @@
 namespace ferry {
 
 class Backward;
+struct Axes;
+struct Piece;
 
 using Inputs = std::span<const Tensor>;
 using Outputs = std::span<const Tensor>;
@@ -79,6 +81,13 @@ class Op {
   /// For `compile`: writes the outputs with formulas, which fuse with their neighbours. False keeps the kernel.
   virtual bool lower(Inputs /*inputs*/, Outputs /*outputs*/) const { return false; }
 
+  /// The sharding rule (axes.h). Unless overridden, a pointwise op is cut along any dim, a per-sample one along any but
+  /// the last, and the others run on whole tensors.
+  virtual Axes axes(Inputs inputs, Outputs outputs) const;
+
+  /// The op that computes one rank's share, or null if this one does: only one that holds sizes needs another.
+  virtual std::shared_ptr<const Op> for_piece(const Piece& /*piece*/) const { return nullptr; }
+
  protected:
   /// `lower` by way of `decompose`.
   bool write_decomposition(Inputs inputs, Outputs outputs) const;
@@ -103,8 +112,9 @@ void apply_into(const OpPointer& op, Inputs inputs, Outputs targets);
 struct Modes {
   bool grad = true;
   bool detect_anomaly = false;
-  bool deterministic = false;  // use only kernels whose results repeat to the bit
-  bool decompose = false;      // run every fused primitive as its decomposition, which is how they are tested
+  bool deterministic = false;    // use only kernels whose results repeat to the bit
+  bool decompose = false;        // run every fused primitive as its decomposition, which is how they are tested
+  bool defer_reduction = false;  // backward leaves the gradients of replicated leaves as partial sums
   std::optional<DType> autocast = {};
   std::string_view in_backward_of = {};  // the op whose derivative is running
 };

@@ -8,6 +8,7 @@
 #include <ostream>
 
 #include "engine/history.h"
+#include "engine/sharded.h"
 #include "engine/tape.h"
 
 namespace ferry {
@@ -67,10 +68,21 @@ struct Printer {
   }
 };
 
+std::string placement_text(const Tensor& tensor) {
+  if (mesh_of(tensor) == nullptr) return "";
+  const Distribution found = distribution_of(tensor);
+  if (found.is_split()) {
+    return concat("split on dim ", found.dim, " as ", found.repeats > 1 ? concat(found.repeats, " x ") : "",
+                  found.lengths, " over ");
+  }
+  return found.is_partial() ? "partial over " : locate(tensor) ? "replicated over " : "a view across the ranks of ";
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   if (!tensor.defined()) return out << "tensor(undefined)";
+  const std::string placement = placement_text(tensor);  // before reading, which reduces a partial tensor
   // Only what is shown leaves the device.
   Tensor shown = tensor.detach();
   for (int64_t d = 0; d < tensor.dim() && tensor.numel() > kMostInFull; ++d) {
@@ -84,7 +96,7 @@ std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   } else {
     printer.print(0);
   }
-  out << ", " << tensor.dtype() << tensor.shape() << ", " << tensor.device();
+  out << ", " << tensor.dtype() << tensor.shape() << ", " << placement << tensor.device();
   if (tensor.requires_grad())
     out << (tensor.is_leaf() ? ", requires_grad" : concat(", from ", edge_of(tensor).node->name()));
   return out << ')';

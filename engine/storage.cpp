@@ -8,6 +8,8 @@
 namespace ferry {
 
 kernels::Backend& backend_of(const Device& device) {
+  if (device.is_group())
+    fail("Device", "one device is needed here, and ", device, " was given; use one of its devices()");
   return device.is_cuda() ? kernels::cuda_backend(device.index()) : kernels::cpu_backend(device.index());
 }
 

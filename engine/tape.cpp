@@ -8,6 +8,7 @@
 #include <queue>
 
 #include "engine/history.h"
+#include "engine/sharded.h"
 #include "engine/trace.h"
 
 namespace ferry {
@@ -86,6 +87,9 @@ void record(const OpPointer& op, Inputs inputs, Outputs outputs) {
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     node->outputs.push_back(port_of(outputs[i], saves.outputs, i));
     if (floating(outputs[i]) && op->is_differentiable(i)) impl(outputs[i]).edge = {node, i};
+    if (mesh_of(outputs[i]) != nullptr && op->op_class() != OpClass::view) {
+      node->distributions.push_back(distribution_of(outputs[i]));
+    }
   }
 }
 

@@ -11,6 +11,8 @@
 
 namespace ferry {
 
+struct Distribution;
+
 /// What a node remembers of each input and output.
 struct Port {
   Shape shape;
@@ -50,6 +52,7 @@ class Node {
   SmallVector<Edge, 3> edges;  // one for each input; without a node where no gradient is wanted
   SmallVector<Port, 3> inputs;
   SmallVector<Port, 1> outputs;
+  std::vector<Distribution> distributions;  // of the outputs, if they are sharded and no views
   bool spent = false;
   std::unique_ptr<Leaf> leaf;
   std::vector<std::shared_ptr<const Hook>> hooks;

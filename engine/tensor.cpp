@@ -1,7 +1,7 @@
 #include <ferry/autograd.h>
 #include <ferry/ops.h>
 
-#include "engine/tensor_impl.h"
+#include "engine/sharded.h"
 #include "engine/trace.h"
 #include "kernels/map.h"
 
@@ -40,6 +40,7 @@ void Tensor::read_item(void* to, DType as) const {
 }
 
 Tensor allocate(Layout layout, DType dtype, const Device& device) {
+  if (device.is_group()) return allocate(std::move(layout), dtype, device, {});
   Trace* trace = Trace::active();
   auto storage = std::make_shared<Storage>(backend_of(device), kernels::numel(layout.shape) * itemsize(dtype),
                                            trace == nullptr ? Storage::Backing::now : Storage::Backing::later);

@@ -28,7 +28,7 @@ struct Upload final : Op {
 }  // namespace
 
 Tensor Uploader::send(const Tensor& x, const Device& device) {
-  if (!x.device().is_cpu() || !device.is_cuda()) return x.to(device);
+  if (!x.device().is_cpu() || !device.is_cuda() || x.device().is_group() || device.is_group()) return x.to(device);
   return apply(Upload(ring_, device), {is_dense(x) ? x : x.clone()});
 }
 

@@ -5,7 +5,8 @@
 #include <map>
 #include <set>
 
-#include "engine/check.h"
+#include "comm/agreement.h"
+#include "comm/sharding/mesh.h"
 #include "nn/training_support.h"
 
 namespace ferry {
@@ -61,8 +62,35 @@ std::map<std::string, StateDict> split_into_parts(const StateDict& entries) {
 
 /// A copy that takes no room on a GPU.
 StateDict host_copy(StateDict state) {
-  for (auto& [key, tensor] : state) tensor = tensor.device().is_cpu() ? tensor.clone() : tensor.to(cpu());
+  for (auto& [key, tensor] : state) tensor = tensor.device() == cpu() ? tensor.clone() : tensor.to(cpu());
   return state;
+}
+
+/// The group of processes that hold the entries together, if there is one.
+const comm::GroupState* processes_behind(const StateDict& entries) {
+  for (const auto& [key, tensor] : entries) {
+    if (!tensor.defined() || !tensor.device().is_group()) continue;
+    const comm::GroupState& group = comm::GroupMesh::of(tensor).state();
+    if (group.job != nullptr) return &group;
+  }
+  return nullptr;
+}
+
+/// All processes gather, the first one writes, and all learn how that went.
+void save_together(const comm::GroupState& group, const std::string& path, StateDict entries,
+                   const Metadata& metadata) {
+  const bool writes = comm::speaker_for(group, group.ranks.front()) == 0;
+  for (auto& [key, tensor] : entries) {
+    const Tensor whole = tensor.detach().to(cpu());
+    if (writes) tensor = whole;
+  }
+  comm::Statement outcome{.call = "save_checkpoint"};
+  try {
+    if (writes) save_safetensors(path, entries, metadata);
+  } catch (const Error& error) {
+    outcome.problem = error.what();
+  }
+  comm::agree("save_checkpoint", group, outcome);
 }
 
 void load_part(const std::string& path, const CheckpointPart& part, const StateDict& state) {
@@ -102,7 +130,9 @@ void save_checkpoint(const std::string& path, const CheckpointParts& parts) {
   for (const CheckpointPart& part : with_default_generator("save_checkpoint", parts)) {
     for (const auto& [key, tensor] : part.save()) entries[part.name + '.' + key] = tensor;
   }
-  save_safetensors(path, entries, {{kVersionKey, kVersion}});
+  const Metadata metadata{{kVersionKey, kVersion}};
+  if (const comm::GroupState* group = processes_behind(entries)) return save_together(*group, path, entries, metadata);
+  save_safetensors(path, entries, metadata);
 }
 
 void load_checkpoint(const std::string& path, const CheckpointParts& parts) {

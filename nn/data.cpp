@@ -3,13 +3,14 @@
 #include <ferry/data.h>
 #include <ferry/ops.h>
 #include <ferry/random.h>
+#include <ferry/sharding.h>
 
 #include <algorithm>
 #include <numeric>
 #include <span>
 #include <utility>
 
-#include "engine/op.h"
+#include "comm/sharding/mesh.h"
 #include "engine/trace.h"
 #include "engine/uploader.h"
 #include "nn/prefetcher.h"
@@ -100,8 +101,16 @@ Fetch samples_of(Dataset dataset) {
 }  // namespace
 
 struct Loader::State {
-  State(int64_t samples, Fetch fetch, const LoaderOptions& options)
-      : samples(samples), fetch(std::move(fetch)), options(options) {
+  State(int64_t samples, Fetch fetch, const LoaderOptions& options, bool collates = false)
+      : samples(samples),
+        fetch(std::move(fetch)),
+        options(options),
+        collates(collates),
+        mesh(options.device ? static_cast<const comm::GroupMesh*>(Mesh::of(*options.device)) : nullptr) {
+    if (options.batch_dim != 0 && !collates) {
+      fail(kCall, "batch_dim is ", options.batch_dim,
+           ", but samples are stacked along dim 0; give the Dataset a collate function, or transpose the batch");
+    }
     check_range(kCall, "batch_size", static_cast<double>(options.batch_size), 1);
     check_range(kCall, "prefetch", options.prefetch, 0, 1024);
     if (samples < 1) fail(kCall, "the data has ", samples, " samples; give it at least one");
@@ -109,12 +118,14 @@ struct Loader::State {
       fail(kCall, "drop_last leaves no batch of ", options.batch_size, " from ", samples,
            " samples; use a smaller batch_size");
     }
-    if (options.device) backend_of(*options.device);  // throws if there is no such device
+    if (options.device && mesh == nullptr) backend_of(*options.device);  // throws if there is no such device
   }
 
   int64_t samples;
   Fetch fetch;
   LoaderOptions options;
+  bool collates;
+  const comm::GroupMesh* mesh;                  // null unless the device is a group
   int64_t epoch = 0, position = 0;              // in samples, so that a run may go on with another batch size
   std::vector<Uploader> uploaders;              // one for each field; only the prefetcher's producer uses them
   std::optional<Prefetcher<Batch>> prefetcher;  // for the rest of this epoch; last, so that it stops first
@@ -131,12 +142,52 @@ struct Loader::State {
     position = to_position;
   }
 
-  Batch make_batch(Indices indices, std::uint64_t key) {
+  Batch fetch_checked(Indices indices, std::uint64_t key) const {
     Batch batch = fetch(indices, key);
-    for (std::size_t f = 0; f < batch.size(); ++f) {
-      check_defined(kCall, batch[f]);
+    for (const Tensor& field : batch) check_defined(kCall, field);
+    return batch;
+  }
+
+  /// The fields of each of this process's ranks, one rank after another.
+  Batch fetch_shares(Indices indices, std::uint64_t key) const {
+    const Distribution even = mesh->even_split({std::ssize(indices)}, 0);
+    const Batch whole = collates ? fetch_checked(indices, key) : Batch();
+    Batch shares;
+    for (const int rank : mesh->ranks) {
+      const int64_t start = even.start(rank), length = even.lengths[rank];
+      for (const Tensor& field : whole) {
+        if (field.size(options.batch_dim) != std::ssize(indices)) {
+          fail(kCall, "a field of a batch of ", indices.size(), " has shape ", field.shape(),
+               "; to be split, each needs an entry for every sample along batch_dim, which is ", options.batch_dim);
+        }
+        shares.push_back(narrow(field, options.batch_dim, start, length));
+      }
+      if (collates) continue;
+      // An empty share takes its shapes from a sample.
+      for (const Tensor& field : fetch_checked(length > 0 ? indices.subspan(start, length) : indices.first(1), key)) {
+        shares.push_back(length > 0 ? field : narrow(field, 0, 0, 0));
+      }
+    }
+    return shares;
+  }
+
+  Batch make_batch(Indices indices, std::uint64_t key) {
+    Batch batch = mesh != nullptr ? fetch_shares(indices, key) : fetch_checked(indices, key);
+    for (std::size_t f = 0; f < batch.size() && options.device; ++f) {
       if (f == uploaders.size()) uploaders.emplace_back(options.prefetch + 2);
-      if (options.device) batch[f] = uploaders[f].send(batch[f], *options.device);
+      const Device& device = mesh != nullptr ? mesh->devices[f * mesh->devices.size() / batch.size()] : *options.device;
+      batch[f] = uploaders[f].send(batch[f], device);
+    }
+    return batch;
+  }
+
+  /// It communicates, so it is for the user's thread.
+  Batch joined(const Batch& shares) const {
+    Batch batch(shares.size() / mesh->ranks.size());
+    for (std::size_t f = 0; f < batch.size(); ++f) {
+      std::vector<Tensor> pieces;
+      for (std::size_t at = f; at < shares.size(); at += batch.size()) pieces.push_back(shares[at]);
+      batch[f] = comm::from_local(pieces, mesh->group, comm::Placement::split(options.batch_dim));
     }
     return batch;
   }
@@ -163,6 +214,7 @@ struct Loader::State {
     if (!prefetcher) start();
     try {
       std::optional<Batch> batch = prefetcher->take();
+      if (batch && mesh != nullptr) batch = joined(*batch);
       position += length;
       return batch;
     } catch (...) {
@@ -179,7 +231,8 @@ Loader::Loader(const std::vector<Tensor>& tensors, const LoaderOptions& options)
 
 Loader::Loader(Dataset dataset, const LoaderOptions& options) {
   const int64_t samples = dataset.size;
-  state_ = std::make_unique<State>(samples, samples_of(std::move(dataset)), options);
+  const bool collates = static_cast<bool>(dataset.collate);
+  state_ = std::make_unique<State>(samples, samples_of(std::move(dataset)), options, collates);
 }
 
 Loader::Loader(Loader&&) noexcept = default;

@@ -10,8 +10,35 @@
 
 #include "engine/formula.h"
 #include "engine/ops/joint_power.h"
+#include "engine/sharded.h"
 
 namespace ferry {
+namespace {
+
+bool is_split(const Tensor& x) { return x.device().is_group() && distribution_of(x).is_split(); }
+
+/// For split tensors, each rank finds that of all its pieces, so that there is one collective.
+Tensor power_of(const std::vector<Tensor>& batch, double p) {
+  if (!is_split(batch.front())) return joint_power(batch, p);
+  const Mesh& mesh = *mesh_of(batch.front());
+  std::vector<Tensors> held(mesh.ranks.size());
+  for (const Tensor& gradient : batch) {
+    const Tensors pieces = pieces_of(gradient);
+    for (std::size_t r = 0; r < pieces.size(); ++r) {
+      if (pieces[r].numel() > 0) held[r].push_back(pieces[r]);
+    }
+  }
+  Tensors powers;
+  for (std::size_t r = 0; r < held.size(); ++r) {
+    const Options options{wide(batch.front().dtype()), mesh.devices[r]};
+    powers.push_back(held[r].empty() ? zeros({1}, options) : unsqueeze(joint_power(held[r], p), 0));
+  }
+  const Distribution one_each{Distribution::Kind::split, 0, Shape(mesh.size, 1)};
+  const Tensor all = assemble(Layout::row_major({mesh.size}), mesh.device(), one_each, powers);
+  return std::isinf(p) ? max(all) : sum(all);
+}
+
+}  // namespace
 
 Gradients::Gradients(std::string_view call, const std::vector<Tensor>& parameters) {
   std::unordered_set<const void*> seen;
@@ -20,7 +47,8 @@ Gradients::Gradients(std::string_view call, const std::vector<Tensor>& parameter
     const Tensor gradient = parameter.grad();
     if (!gradient.defined() || gradient.numel() == 0 || !seen.insert(&impl(parameter)).second) continue;
     const auto batch = std::find_if(batches_.begin(), batches_.end(), [&](const std::vector<Tensor>& others) {
-      return others.front().device() == gradient.device() && others.front().dtype() == gradient.dtype();
+      return others.front().device() == gradient.device() && others.front().dtype() == gradient.dtype() &&
+             is_split(others.front()) == is_split(gradient);
     });
     (batch != batches_.end() ? *batch : batches_.emplace_back()).push_back(gradient);
   }
@@ -29,9 +57,9 @@ Gradients::Gradients(std::string_view call, const std::vector<Tensor>& parameter
 Tensor Gradients::norm(double p) const {
   if (empty()) return zeros({});
   const NoGrad no_grad;
-  Tensor total = joint_power(batches_.front(), p);
+  Tensor total = power_of(batches_.front(), p);
   for (std::size_t i = 1; i < batches_.size(); ++i) {
-    const Tensor part = joint_power(batches_[i], p).to(total.device());
+    const Tensor part = power_of(batches_[i], p).to(total.device());
     total = std::isinf(p) ? maximum(total, part) : total + part;
   }
   return std::isinf(p) ? total : pow(total, 1 / p);

@@ -23,7 +23,7 @@ class Gradients {
   void clamp(double limit) const;
 
  private:
-  std::vector<std::vector<Tensor>> batches_;  // each of one device and dtype
+  std::vector<std::vector<Tensor>> batches_;  // each of one device and dtype, and all split or none
 };
 
 }  // namespace ferry

@@ -32,10 +32,11 @@ Members Module::all_members() const {
   all.tensors_ = std::move(own.tensors_);
   for (const auto& [name, module] : own.modules_) {
     Members inner = module->all_members();
+    const std::string prefix = name.empty() ? name : name + '.';
     all.modules_.emplace_back(name, module);
-    for (const auto& entry : inner.modules_) all.modules_.emplace_back(name + '.' + entry.first, entry.second);
+    for (const auto& entry : inner.modules_) all.modules_.emplace_back(prefix + entry.first, entry.second);
     for (const Members::Entry& entry : inner.tensors_)
-      all.tensors_.push_back({name + '.' + entry.name, entry.tensor, entry.is_parameter});
+      all.tensors_.push_back({prefix + entry.name, entry.tensor, entry.is_parameter});
   }
   return all;
 }

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "engine/sharded.h"
 #include "engine/trace.h"
 #include "nn/optimizer_rule.h"
 #include "nn/training_support.h"
@@ -36,9 +37,10 @@ void follow_parameter(Slot& slot, Group& group) {
   const detail::TensorImpl& parameter = impl(slot.parameter);
   for (Tensor& moment : slot.moments) {
     const detail::TensorImpl& own = impl(moment);
-    if (own.device == parameter.device && own.dtype == wide(parameter.dtype) && own.layout.steps_like(parameter.layout))
+    if (own.device == parameter.device && own.dtype == wide(parameter.dtype) &&
+        own.layout.steps_like(parameter.layout) && !own.device.is_group())
       continue;
-    moment = with_layout(moment.to(parameter.device).to(wide(parameter.dtype)), parameter.layout.packed());
+    moment = with_layout(placed_like(moment, slot.parameter).to(wide(parameter.dtype)), parameter.layout.packed());
   }
   if (slot.lr.device() == parameter.device) return;
   for (Tensor& counter : slot.counters) counter = counter.to(parameter.device);
@@ -189,7 +191,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
 
   // Everything is moved before anything is written, so running out of memory leaves the optimizer as it was.
   StateDict moved;
-  for (const auto& [key, target] : own) moved[key] = state.at(key).to(target.device());
+  for (const auto& [key, target] : own) moved[key] = placed_like(state.at(key), target);
   for (const auto& [key, target] : own) target.copy_(moved[key]);
   for (std::size_t group = 0; group < group_count(); ++group) set_lr(own.at(lr_key(group)).item(), group);
 }

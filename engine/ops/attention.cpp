@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "engine/axes.h"
 #include "engine/formula.h"
 #include "engine/tape.h"
 #include "kernels/attention.h"
@@ -56,6 +57,7 @@ struct Flash : Op {
   std::size_t required;
 
   OpClass op_class() const override { return OpClass::per_sample; }
+  Axes axes(Inputs in, Outputs out) const override { return Axes::leading(2, in, out); }
 
   bool kernel_accepts(Inputs in) const override {
     if constexpr (kernels::kCudaBuilt) {

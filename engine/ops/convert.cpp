@@ -1,5 +1,6 @@
 // The same values in another dtype, layout or device.
 #include "engine/formula.h"
+#include "engine/sharded.h"
 #include "engine/tape.h"
 
 namespace ferry {
@@ -39,6 +40,8 @@ Call copy_of(const char* call, const Tensor& x) { return Formula::identity().bin
 Tensor Tensor::to(const Device& device) const {
   check_defined("to", *this);
   if (device == this->device()) return *this;
+  if (const Mesh* mesh = device.is_group() ? Mesh::of(device) : mesh_of(*this))
+    return mesh->transfer(*this, device, {});
   return apply(Transfer(device), {is_dense(*this) ? *this : clone()});
 }
 

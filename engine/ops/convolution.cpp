@@ -2,6 +2,7 @@
 // the same primitive asked for that input, with the incoming gradient in the result's place, and so on to any order.
 #include "engine/ops/convolution.h"
 
+#include "engine/axes.h"
 #include "engine/tape.h"
 #include "kernels/map.h"
 
@@ -57,6 +58,13 @@ struct Convolve final : Op {
     for (const std::size_t input : {0, 1}) job.tensors[role_of(input)] = buffer_of(in[input]);
     if (modes().decompose) return convolve_by_products(stream, job);
     kernels::dispatch(stream, [&](auto& on) { convolve(on, job); });
+  }
+
+  Axes axes(Inputs /*in*/, Outputs /*out*/) const override {
+    constexpr int64_t kBatch = 0, kWhole = Axes::kWhole;
+    const int64_t from = form.taps.groups == 1 ? 1 : kWhole, to = form.taps.groups == 1 ? 2 : kWhole;
+    const auto of = [&](Role role) { return Shape{role == w ? to : kBatch, role == y ? to : from, kWhole, kWhole}; };
+    return {.inputs = {of(role_of(0)), of(role_of(1))}, .outputs = {of(result)}};
   }
 
   Saves saves(const Needs& needs) const override {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "engine/ops/creation.h"
+#include "engine/sharded.h"
 #include "engine/trace.h"
 
 namespace ferry {
@@ -14,7 +15,8 @@ Tensor uploaded(const Blueprint& blueprint, const void* data, DType dtype) {
   const Shape& shape = blueprint.layout.shape;
   if (data == nullptr && kernels::numel(shape) > 0)
     fail(blueprint.call, "the data is null; pass the values of shape ", shape);
-  const Tensor host = allocate(blueprint.layout, blueprint.dtype, blueprint.device.is_cpu() ? blueprint.device : cpu());
+  const bool in_place = blueprint.device.is_cpu() && !blueprint.device.is_group();
+  const Tensor host = allocate(blueprint.layout, blueprint.dtype, in_place ? blueprint.device : cpu());
   kernels::copy(backend_of(cpu()).compute(), kernels::dense_buffer(const_cast<void*>(data), dtype, shape),
                 buffer_of(host));
   return host.to(blueprint.device);
@@ -50,10 +52,16 @@ Blueprint::Blueprint(const char* call, const Tensor& model, const Options& optio
     : Blueprint(call, model.shape(), options, model.dtype()) {
   layout = impl(model).layout.packed();
   device = options.device.value_or(model.device());
+  if (device.is_group() && device == model.device() && distribution_of(model).is_split()) this->model = model;
 }
 
 Tensor Blueprint::make(const Formula& formula, const Arguments& arguments, DType compute) const {
-  return finish(formula.bind(arguments, call).computed_in(compute).as(dtype).laid_out(layout).on(device).run());
+  Call values = formula.bind(arguments, call);
+  values.computed_in(compute).as(dtype).laid_out(layout).on(device);
+  if (!model.defined()) return finish(values.run());
+  const Tensor made = allocate(layout, dtype, device, distribution_of(model));
+  values.into({made});
+  return finish(made);
 }
 
 Tensor from_host(const void* data, DType dtype, const Shape& shape, const Options& options) {

@@ -22,6 +22,7 @@ struct Blueprint {
   DType dtype;
   Device device;
   bool requires_grad;
+  Tensor model;  // of the `_like` functions, whose results are split as it is
 };
 
 }  // namespace ferry

@@ -6,12 +6,22 @@
 
 #include <utility>
 
+#include "engine/axes.h"
 #include "engine/tape.h"
 #include "kernels/index.h"
 #include "kernels/map.h"
 
 namespace ferry {
 namespace {
+
+/// Any entry of the table's indexed dim may be named, so that dim stays whole.
+Axes indexing_axes(Inputs in, Outputs out, std::size_t dim, bool table_is_output) {
+  const Shape &index = in[1].shape(), &table = (table_is_output ? out : in)[0].shape();
+  Axes axes = Axes::aligned(index, in, out, [&](std::size_t d) { return d == dim || index[d] == table[d]; });
+  (table_is_output ? axes.outputs : axes.inputs)[0][dim] = Axes::kWhole;
+  axes.strided = true;
+  return axes;
+}
 
 /// Inputs: the items and their index. They are added into zeros of `shape`, in the wide dtype until the end.
 struct Scatter final : Op {
@@ -27,6 +37,11 @@ struct Scatter final : Op {
   Specs infer(Inputs in) const override { return {{Layout::row_major(shape), in[0].dtype()}}; }
   Saves saves(const Needs& /*needs*/) const override { return {.inputs = 0b10}; }
   Tensors backward(const Backward& pass) const override;
+  Axes axes(Inputs in, Outputs out) const override { return indexing_axes(in, out, dim, true); }
+
+  OpPointer for_piece(const Piece& piece) const override {
+    return std::make_shared<const Scatter>(call, piece.outputs[0].shape(), dim, ordered);
+  }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     const DType dtype = kernels::wide(out[0].dtype());
@@ -50,6 +65,7 @@ struct Gather final : Op {
   std::string_view name() const override { return call; }
   OpClass op_class() const override { return OpClass::movement; }
   Specs infer(Inputs in) const override { return {{Layout::row_major(in[1].shape()), in[0].dtype()}}; }
+  Axes axes(Inputs in, Outputs out) const override { return indexing_axes(in, out, dim, false); }
   Saves saves(const Needs& /*needs*/) const override { return {.inputs = 0b10}; }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
@@ -74,6 +90,10 @@ struct CumSum final : Op {
   std::string_view name() const override { return "cumsum"; }
   OpClass op_class() const override { return OpClass::per_sample; }
   Specs infer(Inputs in) const override { return {{impl(in[0]).layout.packed(), in[0].dtype()}}; }
+
+  Axes axes(Inputs in, Outputs out) const override {
+    return Axes::aligned(in[0].shape(), in, out, [&](std::size_t d) { return d != dim; });
+  }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     const auto directed = [&](const Tensor& tensor) {

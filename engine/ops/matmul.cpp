@@ -1,5 +1,6 @@
 #include "kernels/matmul.h"
 
+#include "engine/axes.h"
 #include "engine/formula.h"
 #include "engine/ops/internal.h"
 #include "engine/tape.h"
@@ -31,6 +32,17 @@ struct Product final : Op {
     const kernels::Product product{batch_of(in[0], transpose_a), batch_of(in[1], transpose_b), batch_of(out[0], false),
                                    in.size() == 3 ? buffer_of(in[2]).data : nullptr, !modes().deterministic};
     kernels::dispatch(stream, [&](auto& on) { matmul(on, product); });
+  }
+
+  Axes axes(Inputs in, Outputs /*out*/) const override {
+    enum : int64_t { kBatch, kRows, kInner, kColumns };
+    const auto matrices = [&](int64_t rows, int64_t columns, bool transposed) {
+      if (transposed) std::swap(rows, columns);
+      return in[0].dim() == 3 ? Shape{kBatch, rows, columns} : Shape{rows, columns};
+    };
+    return {.inputs = {matrices(kRows, kInner, transpose_a), matrices(kInner, kColumns, transpose_b), {kColumns}},
+            .outputs = {matrices(kRows, kColumns, false)},
+            .addend = 2};
   }
 
   bool kernel_accepts(Inputs in) const override {

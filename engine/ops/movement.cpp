@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/axes.h"
 #include "engine/formula_op.h"
 #include "engine/ops/internal.h"
 #include "engine/tape.h"
@@ -11,6 +12,14 @@ namespace {
 
 struct Movement : Op {
   OpClass op_class() const override { return OpClass::movement; }
+
+  /// It can be cut along the dims in which nothing moves.
+  static Axes keeping(Inputs in, Outputs out, bool linear, const std::function<bool(std::size_t)>& stays) {
+    Axes axes = Axes::aligned(out[0].shape(), in, out, stays);
+    axes.linear = linear;
+    axes.strided = true;
+    return axes;
+  }
 };
 
 /// A dense layout of `shape` with its dims in the memory order of `model`.
@@ -27,6 +36,10 @@ struct Cat final : Movement {
   std::size_t dim;
 
   std::string_view name() const override { return "cat"; }
+
+  Axes axes(Inputs in, Outputs out) const override {
+    return keeping(in, out, true, [&](std::size_t d) { return d != dim; });
+  }
 
   Specs infer(Inputs in) const override {
     Shape shape = in[0].shape();
@@ -68,6 +81,14 @@ struct Embed final : Movement {
   std::string_view name() const override { return "pad"; }
   Specs infer(Inputs in) const override { return {{ordered_like(in[0], shape), in[0].dtype()}}; }
 
+  Axes axes(Inputs in, Outputs out) const override {
+    return keeping(in, out, fill.real() == 0, [&](std::size_t d) { return in[0].shape()[d] == shape[d]; });
+  }
+
+  OpPointer for_piece(const Piece& piece) const override {
+    return std::make_shared<const Embed>(piece.outputs[0].shape(), starts, steps, fill);
+  }
+
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     kernels::Buffer region = buffer_of(out[0]);
     kernels::fill(stream, number_source(fill), region);
@@ -92,6 +113,13 @@ struct Flip final : Movement {
 
   std::string_view name() const override { return "flip"; }
   Specs infer(Inputs in) const override { return {{impl(in[0]).layout.packed(), in[0].dtype()}}; }
+
+  Axes axes(Inputs in, Outputs out) const override {
+    const auto stays = [&](std::size_t d) {
+      return std::count(dims.begin(), dims.end(), static_cast<int64_t>(d)) == 0;
+    };
+    return keeping(in, out, true, stays);
+  }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     kernels::Buffer from = buffer_of(in[0]);

@@ -9,6 +9,7 @@
 #include <array>
 #include <tuple>
 
+#include "engine/axes.h"
 #include "engine/tape.h"
 #include "kernels/row_norm.h"
 
@@ -143,6 +144,15 @@ void on_gpu(kernels::Stream& stream, const Launch& launch) {
   });
 }
 
+Axes row_axes(const Normalization& how, Inputs in, Outputs out) {
+  return Axes::leading(in[0].dim() - std::ssize(how.affine_shape), in, out);
+}
+
+Normalization on_rows(Normalization how, const Piece& piece) {
+  how.over.kept[piece.label] = how.over.result[piece.label] = piece.length;
+  return how;
+}
+
 /// Inputs: the gradient, x, the mean, rstd and the weight, if any. It is never recorded.
 struct RowGradients final : Op {
   RowGradients(Normalization how, bool of_affine) : how(std::move(how)), of_affine(of_affine) {}
@@ -154,6 +164,11 @@ struct RowGradients final : Op {
   std::string_view name() const override { return "norm_backward"; }
   OpClass op_class() const override { return OpClass::opaque; }
   Tensors backward(const Backward& /*pass*/) const override { return {}; }
+  Axes axes(Inputs in, Outputs out) const override { return row_axes(how, in, out); }
+
+  OpPointer for_piece(const Piece& piece) const override {
+    return std::make_shared<const RowGradients>(on_rows(how, piece), of_affine);
+  }
 
   Specs infer(Inputs in) const override {
     Specs specs(of_affine ? 3 : 1, {Layout::row_major({how.over.count}), f32});
@@ -184,6 +199,11 @@ struct NormalizeRows final : Normalize {
   Affine affine(Inputs in) const { return {has_weight ? in[1] : Tensor(), has_bias ? in.back() : Tensor()}; }
 
   OpClass op_class() const override { return OpClass::per_sample; }
+  Axes axes(Inputs in, Outputs out) const override { return row_axes(how, in, out); }
+
+  OpPointer for_piece(const Piece& piece) const override {
+    return std::make_shared<const NormalizeRows>(on_rows(how, piece), affine(piece.inputs));
+  }
 
   Specs infer(Inputs in) const override {
     const Spec statistic{Layout::row_major(how.over.kept), f32};

@@ -4,6 +4,7 @@
 #include <ferry/create.h>
 #include <ferry/ops.h>
 
+#include "engine/axes.h"
 #include "engine/formula.h"
 #include "engine/tape.h"
 #include "kernels/map.h"
@@ -20,6 +21,7 @@ struct WindowOp : Op {
 
   std::string_view name() const override { return windows.call; }
   OpClass op_class() const override { return OpClass::per_sample; }
+  Axes axes(Inputs in, Outputs out) const override { return Axes::leading(in[0].dim() - 2, in, out); }
 
   Layout layout(const Shape& shape) const {
     return channels_last ? Layout::channels_last(shape) : Layout::row_major(shape);

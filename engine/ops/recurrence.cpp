@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "engine/axes.h"
 #include "engine/tape.h"
 #include "kernels/recurrence.h"
 
@@ -49,6 +50,8 @@ struct Walk {
   const RecurrentCell& cell;
   bool reverse;
   int64_t steps, batch, hidden;
+
+  Walk over(const Piece& piece) const { return {cell, reverse, steps, piece.length, hidden}; }
 
   /// The step that is taken `turn`th.
   int64_t step(int64_t turn) const { return reverse ? steps - 1 - turn : turn; }
@@ -98,6 +101,19 @@ struct Walk {
   }
 };
 
+/// Every tensor but the weight and the bias has the batch as its last dim but one.
+Axes batch_axes(Inputs in, Outputs out) {
+  const auto labels = [](const Tensor& tensor, bool batched) {
+    Shape dims(tensor.shape().size(), Axes::kWhole);
+    if (batched) dims[dims.size() - 2] = 0;
+    return dims;
+  };
+  Axes axes;
+  for (std::size_t i = 0; i < in.size(); ++i) axes.inputs.push_back(labels(in[i], i != kWeight && i != kBias));
+  for (const Tensor& output : out) axes.outputs.push_back(labels(output, true));
+  return axes;
+}
+
 /// Inputs: the forward's first four, the products, the states' histories, and the gradients of the output and of the
 /// final states. Outputs: the gradients of the input's terms, of the products, of the hidden state that went into the
 /// first product, and of the initial states. It is never recorded.
@@ -108,6 +124,11 @@ struct RecurrenceBackward final : Op {
   std::string_view name() const override { return derivative().name; }
   OpClass op_class() const override { return OpClass::per_sample; }
   Tensors backward(const Backward& /*pass*/) const override { return {}; }
+  Axes axes(Inputs in, Outputs out) const override { return batch_axes(in, out); }
+
+  OpPointer for_piece(const Piece& piece) const override {
+    return std::make_shared<const RecurrenceBackward>(walk.over(piece));
+  }
 
   const FormulaBody& derivative() const {
     return walk.cell.step.derivative((std::uint64_t{1} << (2 * walk.cell.gates + walk.cell.states)) - 1,
@@ -167,6 +188,10 @@ struct Recurrence final : Op {
   bool kernel_accepts(Inputs /*inputs*/) const override { return walk.batch > 0; }
   bool is_differentiable(std::size_t output) const override { return output < visible; }
   Saves saves(const Needs& /*needs*/) const override { return {.inputs = ~0ULL, .outputs = ~0ULL << visible}; }
+  Axes axes(Inputs in, Outputs out) const override { return batch_axes(in, out); }
+  OpPointer for_piece(const Piece& piece) const override {
+    return std::make_shared<const Recurrence>(walk.over(piece));
+  }
 
   Specs infer(Inputs in) const override {
     const DType dtype = in[kFromInput].dtype();

@@ -112,7 +112,7 @@ const T* Interpreter<T>::load(std::size_t input, int64_t start, int64_t count) {
   if (source.kind == Source::Kind::number) return to;
   if (source.kind != Source::Kind::memory) {
     for_each_run(loop_, index, start, count, [&](int64_t done, int64_t offset, int64_t length) {
-      generate_run(source, to + done, offset, step, length);
+      generate_run(source, to + done, source.first + offset, step, length);
     });
     return to;
   }

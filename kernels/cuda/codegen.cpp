@@ -123,16 +123,17 @@ Kernel Body::load(CudaStream& stream, std::string_view file, const std::string& 
 }
 
 void Body::add_operands(const CudaStream& stream, Words& words) const {
-  const auto add = [&](auto first, std::uint64_t second = 0) {
+  const auto add = [&](auto first, std::uint64_t second = 0, int64_t origin = 0) {
     words.add(first);
     words.add(second);
+    words.add(origin);
   };
   for (const Buffer& output : mapping_.outputs) add(stream.checked(output.data));
   for (const Source& input : mapping_.inputs) {
     if (input.kind == Source::Kind::memory) {
       add(stream.checked(input.buffer.data));
     } else if (input.kind != Source::Kind::number) {
-      add(input.seed, input.draw);
+      add(input.seed, input.draw, input.first);
     } else if (mapping_.compute == f32) {
       add(std::uint64_t{scalar::bits_of(static_cast<float>(input.real))});
     } else if (mapping_.compute == f64) {

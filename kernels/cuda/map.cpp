@@ -77,7 +77,7 @@ void map_each(CudaStream& stream, std::span<const Mapping> mappings) {
     access.push_back(buffer->shape.empty() ? Access::repeated : Access::packed);
   }
   const cuda::Body body(first, kWidth, access);
-  const std::size_t fixed_words = 2 * access.size() + 1, job_words = 3 + in_memory.size();
+  const std::size_t fixed_words = 3 * access.size() + 1, job_words = 3 + in_memory.size();
   const std::size_t most = (kParameterWords - fixed_words) / job_words;
 
   while (!mappings.empty()) {

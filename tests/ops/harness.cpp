@@ -124,8 +124,8 @@ TEST_CASE("every public op has a row in the op table", "[ops]") {
   for (const char* layer : {"engine", "nn"}) {
     for (const auto& header :
          std::filesystem::directory_iterator(std::filesystem::path(FERRY_SOURCE_DIR) / layer / "include/ferry")) {
-      const auto name = header.path().filename();  // these two work on gradients, and are not ops
-      if (name != "autograd.h" && name != "optim.h") ops.merge(ops_declared_in(header));
+      const auto name = header.path().filename();  // these work on gradients, and are not ops
+      if (name != "autograd.h" && name != "optim.h" && name != "parallel.h") ops.merge(ops_declared_in(header));
     }
   }
   REQUIRE(ops.size() > 100);

@@ -42,6 +42,9 @@ class Group {
   /// The given ranks, numbered from 0 in that order. It does not communicate, so only its members need to ask for it.
   Group subgroup(const std::vector<int>& ranks) const;
 
+  /// The device of the tensors that are sharded over it: see <ferry/sharding.h>.
+  operator Device() const;
+
   bool operator==(const Group&) const = default;
 
  private:

@@ -9,7 +9,12 @@
 
 namespace ferry {
 
-/// Where a tensor lives. It is only a name: a GPU is opened when something is first put on it.
+namespace detail {
+struct Mesh;
+}
+
+/// Where a tensor lives. It is only a name: a GPU is opened when something is first put on it. A `comm::Group` converts
+/// to a Device too, which is that of the tensors that are sharded over it.
 class Device {
  public:
   /// cpu:0.
@@ -18,17 +23,22 @@ class Device {
   /// From "cpu", "cpu:1", "cuda" or "cuda:1".
   explicit Device(std::string_view name);
 
+  /// A group counts as CUDA if all of its ranks are on GPUs, and has the index 0.
   bool is_cpu() const { return !cuda_; }
   bool is_cuda() const { return cuda_; }
   int index() const { return index_; }
+  bool is_group() const { return mesh_ != nullptr; }
 
   bool operator==(const Device&) const = default;
 
  private:
   friend Device cpu(int index);
   friend Device cuda(int index);
+  friend struct detail::Mesh;
   Device(bool is_cuda, int index);
+  Device(const detail::Mesh* mesh, bool is_cuda) : mesh_(mesh), cuda_(is_cuda) {}
 
+  const detail::Mesh* mesh_ = nullptr;
   bool cuda_ = false;
   std::uint8_t index_ = 0;
 };
@@ -49,7 +59,8 @@ int cuda_device_count();
 /// The hardware behind a device, for reports: "NVIDIA H100 80GB HBM3, virtual".
 std::string describe(const Device& device);
 
-/// Waits for all work queued on `device`, and throws if any of it met a bad index.
+/// Waits for all work queued on `device`, or on this process's devices of a group, and throws if any of it met a bad
+/// index.
 void synchronize(const Device& device);
 
 struct MemoryStats {

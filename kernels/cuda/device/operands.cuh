@@ -9,6 +9,7 @@ namespace ferry::device {
 /// An address, a number's bits, or a seed and a draw.
 struct Operand {
   u64 first, second;
+  i64 origin;  // added to the offsets that indices and random numbers are made from
 };
 
 enum class Access { packed, repeated, strided };
@@ -67,8 +68,8 @@ struct Number : Generated<Number> {
 
 struct Index : Generated<Index> {
   template <class T, class I>
-  static T value(Operand /*operand*/, I offset) {
-    return T(offset);
+  static T value(Operand operand, I offset) {
+    return T(operand.origin + offset);
   }
 };
 
@@ -76,8 +77,8 @@ template <bool Normal>
 struct Random : Generated<Random<Normal>> {
   template <class T>
   static T value(Operand operand, i64 offset) {
-    return Normal ? normal<T>(operand.first, operand.second, offset)
-                  : uniform<T>(operand.first, operand.second, offset);
+    return Normal ? normal<T>(operand.first, operand.second, operand.origin + offset)
+                  : uniform<T>(operand.first, operand.second, operand.origin + offset);
   }
 };
 

@@ -35,7 +35,8 @@ struct CheckpointPart {
 using CheckpointParts = std::vector<CheckpointPart>;
 
 /// Saves the parts and the calling thread's default generator. Whenever the process dies, `path` is either what it
-/// was before or the whole new checkpoint. Call it between steps: gradients are not saved.
+/// was before or the whole new checkpoint. Call it between steps: gradients are not saved. Sharded
+/// tensors are saved whole; every process of their group calls this, and the first one writes.
 void save_checkpoint(const std::string& path, const CheckpointParts& parts);
 
 /// Restores the parts, on the devices where they are now, and the default generator. The file may hold more parts than

@@ -33,11 +33,15 @@ struct LoaderOptions {
   std::optional<Device> device = {};  // batches stay where the data is unless given
   bool drop_last = false;             // leave out a last batch that is short
   int prefetch = 2;                   // batches made ahead; with 0 there is no thread
+  std::int64_t batch_dim = 0;         // where a collate function puts the samples
 };
 
 /// `for (const auto& batch : loader)` runs to the end of the current epoch. The order of an epoch depends only on the
 /// seed, its number and the size of the data. After a `break`, or a load, the next loop goes on with the next batch.
 /// An exception from the data set comes out of the loop at the batch that it belongs to.
+///
+/// If the device is a group, `batch_size` is that of the whole batch, which comes split along `batch_dim`. A process
+/// fetches only its own samples, unless there is a collate function, which must see them all.
 class Loader {
  public:
   /// Samples are the entries of the tensors' first dim. Do not write the tensors during an epoch.

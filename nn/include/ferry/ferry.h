@@ -18,11 +18,13 @@
 #include <ferry/norms.h>
 #include <ferry/ops.h>
 #include <ferry/optim.h>
+#include <ferry/parallel.h>
 #include <ferry/pooling.h>
 #include <ferry/precision.h>
 #include <ferry/random.h>
 #include <ferry/recompute.h>
 #include <ferry/recurrent.h>
 #include <ferry/schedule.h>
+#include <ferry/sharding.h>
 #include <ferry/sorting.h>
 #include <ferry/tensor.h>

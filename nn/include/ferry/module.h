@@ -24,6 +24,7 @@ class Module;
 class Members {
  public:
   /// A member is a Tensor, a Buffer, a module, or a vector, optional or pointer of those. An empty one is skipped.
+  /// The members of a module without a name keep their own.
   template <class Member>
   void add(const std::string& name, Member& member) {
     if constexpr (std::is_base_of_v<Tensor, Member>) {

@@ -1,0 +1,69 @@
+// The engine's Mesh, for a Group.
+#pragma once
+
+#include <ferry/group.h>
+
+#include <string_view>
+
+#include "comm/group_state.h"
+#include "engine/sharded.h"
+
+namespace ferry::comm {
+
+class GroupMesh final : public Mesh {
+ public:
+  static const GroupMesh& of(const Group& group);
+  static const GroupMesh& of(const Tensor& x) { return static_cast<const GroupMesh&>(*mesh_of(x)); }
+
+  void launch(const OpPointer& op, Inputs inputs, Outputs outputs) const override;
+  Tensor transfer(const Tensor& x, const Device& device, const Distribution& wanted) const override;
+  Tensors pieces_as(const Tensor& x, const Distribution& wanted) const override;
+  void reduce(Inputs tensors) const override;
+
+  /// Writes `values` into `target`, which keeps its distribution. Both are on this group and have one shape.
+  void store(const Tensor& target, const Tensor& values) const;
+
+  /// Dim `dim` of `shape`, as evenly as it goes.
+  Distribution even_split(const Shape& shape, std::size_t dim) const;
+
+  GroupState& state() const { return GroupState::of(group); }
+
+  const Group group;
+
+ private:
+  explicit GroupMesh(const Group& group);
+};
+
+/// An op that moves values onto, off or within a group. It is given the sharded tensors themselves.
+struct Crossing : Op {
+  OpClass op_class() const final { return OpClass::transfer; }
+  virtual void cross(Inputs inputs, Outputs outputs) const = 0;
+};
+
+/// While it lives, ops work on pieces: nothing is recorded or cast, and collectives are counted against `op`.
+class OnPieces {
+ public:
+  /// An empty name keeps the outer one.
+  explicit OnPieces(std::string_view op = {});
+
+  static std::string_view cause();
+
+ private:
+  Scoped<bool> grad_;
+  Scoped<std::optional<DType>> autocast_;
+  Scoped<std::string_view> cause_;
+};
+
+/// What `rank` holds under `wanted` of a plain tensor, or of its replica. It is a view where it can be.
+Tensor part_of(const Tensor& whole, const Distribution& wanted, int rank);
+
+/// Tell the thread's `Traffic`.
+void count_collective(std::string_view name, std::size_t bytes);
+void count_fallback(std::size_t bytes);
+
+/// A scalar is reduced when it is made, so that any one process can read a loss. So are integers.
+inline bool can_be_partial(const Tensor& x) { return is_floating(x.dtype()) && x.numel() != 1; }
+
+inline std::size_t bytes_of(const Tensor& x) { return x.numel() * itemsize(x.dtype()); }
+
+}  // namespace ferry::comm

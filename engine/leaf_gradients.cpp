@@ -1,0 +1,81 @@
+#include "engine/leaf_gradients.h"
+
+#include <ferry/ops.h>
+
+#include <algorithm>
+
+#include "engine/sharded.h"
+
+namespace ferry {
+namespace {
+
+/// Large enough that a reduction is bound by bandwidth, and small enough that the first starts early.
+constexpr std::size_t kBucketBytes = std::size_t{25} << 20;
+
+bool is_partial(const Tensor& x) { return mesh_of(x) != nullptr && Shards::of(x).distribution.is_partial(); }
+
+void add_to(Leaf& leaf, const Tensor& gradient) {
+  if (leaf.grad.defined()) {
+    leaf.grad += gradient;
+  } else if (owns_storage(gradient) && impl(gradient).layout.steps_like(leaf.layout)) {
+    leaf.grad = gradient.detach();
+  } else {
+    const Tensor laid_out = with_layout(gradient, leaf.layout);
+    leaf.grad = laid_out.is_same(gradient) ? gradient.clone() : laid_out;
+  }
+}
+
+}  // namespace
+
+void LeafGradients::accumulate(const std::shared_ptr<Node>& leaf, Tensor gradient) {
+  const std::lock_guard lock(leaf->leaf->mutex);
+  Tensor& total = leaf->leaf->grad;
+  if (total.defined() && is_partial(gradient) && !is_partial(total)) {
+    if (modes().defer_reduction) {
+      total = with_layout(total + gradient, leaf->leaf->layout);
+      return;
+    }
+    reduce_soon(gradient);
+    postponed_.emplace_back(leaf, std::move(gradient));
+    return;
+  }
+  add_to(*leaf->leaf, gradient);
+  if (!modes().defer_reduction) reduce_soon(total);
+}
+
+void LeafGradients::reduce_soon(const Tensor& gradient) {
+  if (!is_partial(gradient)) return;
+  const std::size_t bytes = impl(gradient).storage->bytes();
+  if (bytes >= kBucketBytes) return mesh_of(gradient)->reduce({&gradient, 1});
+  bucket_.push_back(gradient);
+  bytes_ += bytes;
+  if (bytes_ >= kBucketBytes) flush();
+}
+
+void LeafGradients::flush() {
+  for (auto first = bucket_.begin(); first != bucket_.end();) {
+    const Mesh* mesh = mesh_of(*first);
+    const auto last = std::stable_partition(first, bucket_.end(), [&](const Tensor& x) { return mesh_of(x) == mesh; });
+    mesh->reduce({first, last});
+    first = last;
+  }
+  bucket_.clear();
+  bytes_ = 0;
+}
+
+void LeafGradients::finish() {
+  flush();
+  for (const auto& [leaf, gradient] : postponed_) {
+    const std::lock_guard lock(leaf->leaf->mutex);
+    add_to(*leaf->leaf, gradient);
+  }
+  postponed_.clear();
+}
+
+Tensor conform_gradient(Tensor gradient, const Distribution& owner, bool of_leaf) {
+  const Distribution own = distribution_of(gradient);
+  if (owner.is_split() ? own == owner : !of_leaf || !own.is_split()) return gradient;
+  return mesh_of(gradient)->transfer(gradient, gradient.device(), owner.is_split() ? owner : Distribution());
+}
+
+}  // namespace ferry
