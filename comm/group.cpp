@@ -78,8 +78,8 @@ std::vector<Member> members_on(const std::vector<Device>& devices) {
   return members;
 }
 
-const GroupState& with_one_rank(const char* call, const GroupState& group) {
-  if (group.ranks.size() == 1) return group;
+void check_one_rank(const char* call, const GroupState& group) {
+  if (group.ranks.size() == 1) return;
   fail(call, "this process owns ", group.ranks.size(), " of the group's ", group.size(), " ranks; use ", call, "s()");
 }
 
@@ -116,9 +116,17 @@ Group::Group(const std::vector<Device>& devices, const GroupOptions& options)
 int Group::size() const { return state_->size(); }
 const std::vector<int>& Group::ranks() const { return state_->ranks; }
 const std::vector<Device>& Group::devices() const { return state_->devices; }
-int Group::rank() const { return with_one_rank("rank", *state_).ranks[0]; }
-Device Group::device() const { return with_one_rank("device", *state_).devices[0]; }
 TransportKind Group::transport() const { return state_->kind; }
+
+int Group::rank() const {
+  check_one_rank("rank", *state_);
+  return state_->ranks[0];
+}
+
+Device Group::device() const {
+  check_one_rank("device", *state_);
+  return state_->devices[0];
+}
 
 Group Group::subgroup(const std::vector<int>& ranks) const {
   if (ranks.empty()) fail("subgroup", "the list of ranks is empty; name at least one");

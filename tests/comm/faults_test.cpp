@@ -114,7 +114,7 @@ void stall() { std::this_thread::sleep_for(std::chrono::duration<double>(kStall)
 
 void announce() {
   comm::set_timeout(kTimeout);
-  std::cout << kStart << std::endl;
+  std::cout << kStart << '\n' << std::flush;
 }
 
 void scenario(const std::function<void()>& fault, const std::function<void(const Group&)>& others) {
@@ -154,7 +154,7 @@ Ending run(const Job& job, const std::string& kind) {
                                      std::filesystem::read_symlink("/proc/self/exe"), " 'scenario: ", job.scenario,
                                      "' --colour-mode none 2>&1");
   Ending ending;
-  std::FILE* pipe = popen(command.c_str(), "r");
+  std::FILE* pipe = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
   if (pipe == nullptr) return ending;
   std::optional<Clock::time_point> start;
   const auto elapsed = [&] { return start ? std::chrono::duration<double>(Clock::now() - *start).count() : kInf; };
