@@ -21,7 +21,9 @@ std::string unquoted(const std::string& field) {
   if (field.size() < 2 || field.front() != '"' || field.back() != '"') return field;
   std::string text;
   for (std::size_t i = 1; i + 1 < field.size(); text += field[i++]) {
-    if (field[i] == '"' && (field[++i] != '"' || i + 1 == field.size())) return field;
+    if (field[i] != '"') continue;
+    ++i;
+    if (field[i] != '"' || i + 1 == field.size()) return field;
   }
   return text;
 }

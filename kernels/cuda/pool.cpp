@@ -26,7 +26,7 @@ struct PoolLaunch {
   }
 
   template <class... More>
-  std::string entry(const char* name, More... more) const {
+  std::string entry(const char* name, const More&... more) const {
     static constexpr std::array kWindows{"Window::sliding", "Window::adaptive", "Window::nearest", "Window::linear"};
     return cuda::instance(name, pooling.dtype, width, index, kWindows.at(static_cast<std::size_t>(pooling.window)),
                           more...);
