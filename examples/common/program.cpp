@@ -1,6 +1,7 @@
 #include "examples/common/program.h"
 
 #include <CLI/CLI.hpp>
+#include <cstdio>
 #include <iostream>
 #include <limits>
 
@@ -45,16 +46,8 @@ Program& Program::required(const std::string& name, std::string& value, const st
   return *this;
 }
 
-Program& Program::device(ferry::Device& value) {
-  app_->add_option("--device", device_names_, "Such as cpu or cuda:1; by default a GPU if there is one");
-  choose_devices_ = [this, &value] {
-    value = device_names_.empty() ? default_devices(1)[0] : ferry::Device(device_names_);
-  };
-  return *this;
-}
-
 Program& Program::devices(std::vector<ferry::Device>& value, int count) {
-  app_->add_option("--devices", device_names_,
+  app_->add_option("--devices,--device", device_names_,
                    "Such as cpu:0,cpu:1 or cuda:0,cuda:1; by default GPUs if there are any");
   choose_devices_ = [this, &value, count] {
     value = device_names_.empty() ? default_devices(count) : ferry::parse_devices(device_names_);
@@ -74,6 +67,20 @@ int Program::run(int argc, char** argv, const std::function<void()>& body) {
     std::cerr << "error: " << error.what() << '\n';
     return 1;
   }
+}
+
+int Program::run_on_group(int argc, char** argv, const std::function<void(const ferry::comm::Group&)>& body,
+                          int count) {
+  std::vector<ferry::Device> own;
+  return devices(own, count).run(argc, argv, [&] {
+    const bool launched = device_names_.empty() && ferry::comm::world().size() > 1;
+    const ferry::comm::Group group = launched ? ferry::comm::world() : ferry::comm::world({.devices = own});
+    if (!is_first(group) && std::freopen("/dev/null", "w", stdout) == nullptr)
+      throw std::runtime_error("cannot open /dev/null");
+    std::cout << group << '\n';
+    for (const ferry::Device& device : group.devices()) std::cout << device << ": " << describe(device) << '\n';
+    body(group);
+  });
 }
 
 }  // namespace example

@@ -1,7 +1,7 @@
 // The command line of an example.
 #pragma once
 
-#include <ferry/device.h>
+#include <ferry/group.h>
 
 #include <cstdint>
 #include <functional>
@@ -29,19 +29,23 @@ class Program {
 
   Program& required(const std::string& name, std::string& value, const std::string& help);
 
-  /// Adds --device: cuda:0 if there is a GPU, else cpu:0.
-  Program& device(ferry::Device& value);
-
   /// Adds --devices: by default `count` GPUs, which repeat if there are fewer, or else `count` CPU devices.
   Program& devices(std::vector<ferry::Device>& value, int count);
 
   /// Parses the command line and calls `body`. An exception is printed, and gives exit code 1.
   int run(int argc, char** argv, const std::function<void()>& body);
 
+  /// Likewise, with --devices for the ranks of a group. Under mpirun they are each process's own, by default one GPU,
+  /// and only the first process prints.
+  int run_on_group(int argc, char** argv, const std::function<void(const ferry::comm::Group&)>& body, int count = 1);
+
  private:
   std::unique_ptr<CLI::App> app_;
   std::string device_names_;
   std::function<void()> choose_devices_;
 };
+
+/// Whether this is the process that writes the files.
+inline bool is_first(const ferry::comm::Group& group) { return group.ranks().front() == 0; }
 
 }  // namespace example

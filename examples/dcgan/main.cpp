@@ -26,19 +26,17 @@ void descend(optim::Optimizer& optimizer, const Tensor& loss) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  Device device;
   std::string folder = example::kFashionFolder, output = "samples.png";
   std::int64_t epochs = 5, count = 60000, batch = 128, width = 64;
   example::Program program("Trains a DCGAN on Fashion-MNIST and writes a picture of its samples");
-  program.device(device)
-      .flag("--data", folder, "The folder of the data set")
+  program.flag("--data", folder, "The folder of the data set")
       .flag("--output", output, "The PNG file to write after each epoch");
   program.flag("--epochs", epochs, "Passes over the data", 1).flag("--batch", batch, "Images in a step", 2);
   program.flag("--width", width, "Channels at the finest scale", 1)
       .flag("--images", count, "How many training images to use", 2);
 
-  return program.run(argc, argv, [&] {
-    std::cout << device << ": " << describe(device) << '\n';
+  return program.run_on_group(argc, argv, [&](const comm::Group& group) {
+    const Device device = group;
     const Tensor images = pad(slice(example::load_fashion(folder).train.images, 0, 0, count), {2, 2, 2, 2}, -1);
     manual_seed(0);
     const example::DcganOptions sizes{.width = width, .channels = 1, .doublings = 3};
@@ -52,16 +50,18 @@ int main(int argc, char** argv) {
     data::Loader loader({images}, {.batch_size = batch, .shuffle = true, .device = device, .drop_last = true});
     example::Progress progress("training", epochs * loader.size());
     const Autocast mixed(device.is_cuda() ? std::optional(bf16) : std::nullopt);
+    const auto step = [&](const Tensor& real) {
+      const Tensor fake = generator(comm::shard(randn({batch, sizes.noise}, {.device = device}), group));
+      descend(critic, loss_for(discriminator(real), 0.9) + loss_for(discriminator(fake.detach()), 0));
+      Tensor loss = loss_for(discriminator(fake), 1);
+      descend(forger, loss);
+      return loss;
+    };
     for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
-      for (const auto& real : loader) {
-        const Tensor fake = generator(randn({batch, sizes.noise}, {.device = device}));
-        descend(critic, loss_for(discriminator(real[0]), 0.9) + loss_for(discriminator(fake.detach()), 0));
-        const Tensor loss = loss_for(discriminator(fake), 1);
-        descend(forger, loss);
-        progress.step(loss);
-      }
+      for (const auto& real : loader) progress.step(step(real[0]));
       const NoGrad no_grad;
-      example::save_png_grid(output, generator(shown), 8);
+      const Tensor samples = generator(shown);
+      if (example::is_first(group)) example::save_png_grid(output, samples, 8);
     }
     std::cout << "Wrote " << output << '\n';
   });

@@ -1,9 +1,7 @@
-// Trains a network on Fashion-MNIST with each batch scattered over several devices. The weights live on the first
-// device and are broadcast in every step; backward brings the gradients home through the same collectives.
+// Trains a network on Fashion-MNIST over several devices, or the processes of mpirun. Two lines make it parallel.
 #include <ferry/ferry.h>
 
 #include <cstdio>
-#include <iostream>
 
 #include "examples/common/fashion.h"
 #include "examples/common/program.h"
@@ -11,74 +9,59 @@
 #include "examples/models/mlp.h"
 
 using namespace ferry;
-using List = std::vector<Tensor>;
 
 namespace {
 
-/// The mean loss of the whole batch, on the first device.
-Tensor scattered_loss(const List& parameters, const Tensor& images, const Tensor& labels,
-                      const std::vector<Device>& devices) {
-  List x = comm::scatter(images, devices), losses = comm::scatter(labels, devices);
-  for (std::size_t p = 0; p < parameters.size(); p += 2) {
-    const List weight = comm::broadcast(parameters[p], devices), bias = comm::broadcast(parameters[p + 1], devices);
-    for (std::size_t d = 0; d < devices.size(); ++d) x[d] = linear(p == 0 ? x[d] : relu(x[d]), weight[d], bias[d]);
-  }
-  // Sums, not means: the pieces may differ in size.
-  for (std::size_t d = 0; d < devices.size(); ++d)
-    losses[d] = cross_entropy(x[d], losses[d], {.reduction = Reduction::sum});
-  return comm::reduce_add(losses, devices[0]) / labels.numel();
-}
-
-Tensor whole_gradient(const Tensor& loss, const List& parameters) {
-  List parts = grad({loss}, parameters);
-  for (Tensor& part : parts) part = flatten(part);
+/// The gradient of all parameters, as one vector on the CPU.
+Tensor whole_gradient(nn::Sequential& model, const Tensor& images, const Tensor& labels) {
+  std::vector<Tensor> parts = grad({cross_entropy(model(images), labels)}, model.parameters());
+  for (Tensor& part : parts) part = flatten(part).to(cpu());
   return cat(parts);
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  std::vector<Device> devices;
   std::string folder = example::kFashionFolder;
   std::int64_t epochs = 6, batch = 128;
   double lr = 1e-3;
-  example::Program program(
-      "Trains a 784-512-512-10 network on Fashion-MNIST, with each batch scattered over the devices");
-  program.devices(devices, 2).flag("--data", folder, "The folder of the data set");
-  program.flag("--epochs", epochs, "Passes over the data", 1)
-      .flag("--batch", batch, "Images in a step", 1)
-      .flag("--lr", lr, "The first learning rate");
+  example::Program program("Trains a 784-512-512-10 network on Fashion-MNIST, with each batch split over the devices");
+  program.flag("--data", folder, "The folder of the data set").flag("--epochs", epochs, "Passes over the data", 1);
+  program.flag("--batch", batch, "Images in a step", 1).flag("--lr", lr, "The first learning rate");
 
-  return program.run(argc, argv, [&] {
-    for (const Device& device : devices) std::cout << device << ": " << describe(device) << '\n';
+  const auto train = [&](const comm::Group& group) {
     const example::Fashion data = example::load_fashion(folder);
-    const Tensor images = flatten(data.train.images, 1).to(devices[0]), labels = data.train.labels.to(devices[0]);
+    const Tensor images = flatten(data.train.images, 1), labels = data.train.labels;
     manual_seed(0);
     nn::Sequential model = example::mlp();
-    const List parameters = model.to(devices[0]).parameters();
-
     const Tensor x = slice(images, 0, 0, batch), y = slice(labels, 0, 0, batch);
-    const Tensor alone = whole_gradient(cross_entropy(model(x), y), parameters);
-    const Tensor together = whole_gradient(scattered_loss(parameters, x, y, devices), parameters);
+    const Tensor alone = whole_gradient(model, x, y);
+
+    model.to(group);                                                          // one
+    const Tensor together = whole_gradient(model, comm::shard(x, group), y);  // two
     std::printf("Distance of the gradient from the one-device gradient, relative: %.1e\n",
                 (norm(together - alone) / norm(alone)).item());
 
-    optim::AdamW optimizer(parameters, {.lr = lr});
-    const std::int64_t steps = epochs * ((labels.numel() + batch - 1) / batch);
+    optim::AdamW optimizer(model.parameters(), {.lr = lr});
+    const auto step = [&](const Tensor& inputs, const Tensor& targets) {
+      optimizer.zero_grad();
+      Tensor loss = cross_entropy(model(inputs), targets);
+      loss.backward();
+      optimizer.step();
+      return loss;
+    };
+    data::Loader loader({images, labels}, {.batch_size = batch, .shuffle = true});
+    const std::int64_t steps = epochs * loader.size();
     example::Progress progress("training", steps);
-    for (std::int64_t step = 0; step < steps;) {
-      for (const Tensor& chosen : split(randperm(labels.numel(), {.device = devices[0]}), batch)) {
-        optimizer.set_lr(lr * static_cast<double>(steps - step++) / static_cast<double>(steps));
-        optimizer.zero_grad();
-        const Tensor loss =
-            scattered_loss(parameters, index_select(images, 0, chosen), index_select(labels, 0, chosen), devices);
-        loss.backward();
-        optimizer.step();
-        progress.step(loss);
+    for (std::int64_t done = 0; done < steps;) {
+      for (const data::Batch& samples : loader) {
+        optimizer.set_lr(lr * static_cast<double>(steps - done++) / static_cast<double>(steps));
+        progress.step(step(comm::shard(samples[0], group), comm::shard(samples[1], group)));
       }
     }
     const double right =
-        example::accuracy(data.test, [&](const Tensor& test) { return model(flatten(test, 1).to(devices[0])); });
+        example::accuracy(data.test, [&](const Tensor& test) { return model(comm::shard(flatten(test, 1), group)); });
     std::printf("Test accuracy %.2f%% on %s\n", 100 * right, data.name.c_str());
-  });
+  };
+  return program.run_on_group(argc, argv, train, 2);
 }

@@ -20,3 +20,5 @@ add_test(NAME example.gpt2.train COMMAND gpt2 --text line.txt --steps 100 --batc
 add_test(NAME example.gpt2.load COMMAND gpt2 --model saved ${recite})
 set_tests_properties(example.gpt2.train PROPERTIES PASS_REGULAR_EXPRESSION ${line} FIXTURES_SETUP gpt2)
 set_tests_properties(example.gpt2.load PROPERTIES PASS_REGULAR_EXPRESSION ${line} FIXTURES_REQUIRED gpt2)
+ferry_add_launched(example.gpt2 2 cpu $<TARGET_FILE:gpt2> --text line.txt --steps 3 --batch 3 --length 8 --tokens 2
+                   --fully-sharded)

@@ -23,21 +23,19 @@ Tensor prepare(const Tensor& picture) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  Device device;
   std::string weights_file, picture_file;
   example::Program program("Prints the five likeliest ImageNet classes of a picture");
-  program.device(device).required("weights", weights_file,
-                                  "model.safetensors of timm/resnet18.a1_in1k or timm/resnet50.a1_in1k");
+  program.required("weights", weights_file, "model.safetensors of timm/resnet18.a1_in1k or timm/resnet50.a1_in1k");
   program.required("picture", picture_file, "A PNG file");
 
-  return program.run(argc, argv, [&] {
+  return program.run_on_group(argc, argv, [&](const comm::Group& group) {
     const StateDict weights = load_safetensors(weights_file);
     example::ResNet model(weights.contains("layer1.0.conv3.weight") ? example::kResNet50 : example::kResNet18);
     model.load_state_dict(weights);
-    model.eval().to(device).to(channels_last);
+    model.eval().to(group).to(channels_last);
 
     const NoGrad no_grad;
-    const auto [chances, classes] = topk(softmax(model(prepare(example::load_png(picture_file)).to(device))[0], 0), 5);
+    const auto [chances, classes] = topk(softmax(model(prepare(example::load_png(picture_file)).to(group))[0], 0), 5);
     for (int i = 0; i < 5; ++i) std::printf("class %3d  %5.1f%%\n", classes[i].item<int>(), 100 * chances[i].item());
   });
 }

@@ -2,7 +2,6 @@
 #include <ferry/ferry.h>
 
 #include <cstdio>
-#include <iostream>
 
 #include "examples/common/fashion.h"
 #include "examples/common/program.h"
@@ -24,19 +23,18 @@ Tensor augment(const Tensor& images) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  Device device;
   std::string folder = example::kFashionFolder, output;
   std::int64_t epochs = 8, count = 60000, batch = 250, width = 32;
   double lr = 4e-3;
   example::Program program("Trains a ResNet-18 on Fashion-MNIST");
-  program.device(device).flag("--data", folder, "The folder of the data set");
+  program.flag("--data", folder, "The folder of the data set");
   program.flag("--epochs", epochs, "Passes over the data", 1).flag("--batch", batch, "Images in a step", 2);
   program.flag("--width", width, "Channels of the first stage", 1).flag("--lr", lr, "The highest learning rate");
   program.flag("--images", count, "How many training images to use", 2);
   program.flag("--save", output, "A safetensors file for the trained weights");
 
-  return program.run(argc, argv, [&] {
-    std::cout << device << ": " << describe(device) << '\n';
+  return program.run_on_group(argc, argv, [&](const comm::Group& group) {
+    const Device device = group;
     const example::Fashion data = example::load_fashion(folder);
     manual_seed(0);
     example::ResNet model({.channels = 1, .width = width, .classes = 10, .small_images = true});
@@ -48,20 +46,24 @@ int main(int argc, char** argv) {
     const std::int64_t steps = epochs * loader.size();
     optim::AdamW optimizer(model.parameters(), {.lr = lr, .weight_decay = 0.05});
     optim::CosineAnnealingLR schedule(optimizer, {.T_max = steps - steps / 10, .warmup_steps = steps / 10});
+    const auto step = [&](const Tensor& images, const Tensor& labels) {
+      optimizer.zero_grad();
+      Tensor loss = cross_entropy(model(images), labels);
+      loss.backward();
+      optimizer.step();
+      return loss;
+    };
     example::Progress progress("training", steps);
     for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
       for (const auto& samples : loader) {
-        optimizer.zero_grad();
-        const Tensor loss = cross_entropy(model(augment(samples[0])), samples[1]);
-        loss.backward();
-        optimizer.step();
+        progress.step(step(augment(samples[0]), samples[1]));
         schedule.step();
-        progress.step(loss);
       }
     }
     model.eval();
-    const double right = example::accuracy(data.test, [&](const Tensor& images) { return model(images.to(device)); });
+    const double right =
+        example::accuracy(data.test, [&](const Tensor& images) { return model(comm::shard(images, group)); });
     std::printf("Test accuracy %.2f%% on %s\n", 100 * right, data.name.c_str());
-    if (!output.empty()) save_safetensors(output, model.state_dict());
+    if (!output.empty() && example::is_first(group)) save_safetensors(output, model.state_dict());
   });
 }

@@ -29,13 +29,12 @@ struct Settings {
   std::string path = kDictionary;
   int64_t steps = 3000, batch = 256, width = 256, samples = 10, seed = 0;
   double lr = 3e-3;
-  Device device;
 };
 
 using Choice = std::span<const int64_t>;  // numbers of pairs
 
-/// The chosen sequences as columns. Each is followed by its end mark, and then by `padding`.
-Tensor columns(const example::Side& side, Choice chosen, int64_t padding, const Device& device) {
+/// The chosen sequences as columns, split over the group. Each is followed by its end mark, and then by `padding`.
+Tensor columns(const example::Side& side, Choice chosen, int64_t padding, const comm::Group& group) {
   const int64_t batch = std::ssize(chosen);
   int64_t steps = 0;
   for (const int64_t pair : chosen) steps = std::max<int64_t>(steps, std::ssize(side.sequences[pair]) + 1);
@@ -45,38 +44,39 @@ Tensor columns(const example::Side& side, Choice chosen, int64_t padding, const 
     for (const int64_t symbol : side.sequences[chosen[column]]) grid[step++ * batch + column] = symbol;
     grid[step * batch + column] = Seq2Seq::kEnd;
   }
-  return tensor(grid, {steps, batch}, {.device = device});
+  return comm::shard(tensor(grid, {steps, batch}), group, 1);
 }
 
 Tensor lengths_of(const Tensor& source) { return sum(source != Seq2Seq::kEnd, 0); }
 
-void train(Seq2Seq& model, const Pairs& pairs, Choice training, const Settings& settings) {
+void train(Seq2Seq& model, const Pairs& pairs, Choice training, const comm::Group& group, const Settings& settings) {
   optim::AdamW adamw(model.parameters(), {.lr = settings.lr});
-  example::Progress progress("training", settings.steps);
-  for (int64_t step = 0; step < settings.steps; ++step) {
-    std::vector<int64_t> chosen = randint(0, std::ssize(training), {settings.batch}).to_vector<int64_t>();
-    for (int64_t& pair : chosen) pair = training[pair];
-    const Tensor source = columns(pairs.source, chosen, Seq2Seq::kEnd, settings.device);
-    const Tensor target = columns(pairs.target, chosen, kIgnored, settings.device);
+  const auto step = [&](const Tensor& source, const Tensor& target) {
     const Tensor previous = pad(maximum(slice(target, 0, 0, -1), Seq2Seq::kEnd), {0, 0, 1, 0}, Seq2Seq::kEnd);
-
-    adamw.set_lr(settings.lr * (1 - static_cast<double>(step) / static_cast<double>(settings.steps)));
     adamw.zero_grad();
-    const Tensor loss = cross_entropy(flatten(model(source, lengths_of(source), previous), 0, 1), flatten(target),
-                                      {.ignore_index = kIgnored});
+    Tensor loss = cross_entropy(flatten(model(source, lengths_of(source), previous), 0, 1), flatten(target),
+                                {.ignore_index = kIgnored});
     loss.backward();
     adamw.step();
-    progress.step(loss);
+    return loss;
+  };
+  example::Progress progress("training", settings.steps);
+  for (int64_t done = 0; done < settings.steps; ++done) {
+    std::vector<int64_t> chosen = randint(0, std::ssize(training), {settings.batch}).to_vector<int64_t>();
+    for (int64_t& pair : chosen) pair = training[pair];
+    const Tensor source = columns(pairs.source, chosen, Seq2Seq::kEnd, group);
+    adamw.set_lr(settings.lr * (1 - static_cast<double>(done) / static_cast<double>(settings.steps)));
+    progress.step(step(source, columns(pairs.target, chosen, kIgnored, group)));
   }
 }
 
-void evaluate(Seq2Seq& model, const Pairs& pairs, Choice held_out, const Settings& settings) {
+void evaluate(Seq2Seq& model, const Pairs& pairs, Choice held_out, const comm::Group& group, const Settings& settings) {
   int64_t tried = 0, right = 0;
   for (Choice rest = held_out; !rest.empty();) {
     const Choice chosen = rest.first(std::min<std::size_t>(rest.size(), settings.batch));
     rest = rest.subspan(chosen.size());
-    const Tensor source = columns(pairs.source, chosen, Seq2Seq::kEnd, settings.device);
-    const int64_t steps = columns(pairs.target, chosen, Seq2Seq::kEnd, cpu()).size(0);
+    const Tensor source = columns(pairs.source, chosen, Seq2Seq::kEnd, group);
+    const int64_t steps = columns(pairs.target, chosen, Seq2Seq::kEnd, group).size(0);
     const Tensor written = model.translate(source, lengths_of(source), steps).to(cpu());
     for (int64_t column = 0; column < std::ssize(chosen); ++column) {
       Symbols guess = select(written, 1, column).to_vector<int64_t>();
@@ -92,7 +92,7 @@ void evaluate(Seq2Seq& model, const Pairs& pairs, Choice held_out, const Setting
   std::cout << "Exactly right on " << right << " of " << tried << " held-out pairs (" << 100 * right / tried << "%)\n";
 }
 
-void run(const Settings& settings) {
+void run(const comm::Group& group, const Settings& settings) {
   if (settings.path == kDictionary && !std::filesystem::exists(kDictionary)) {
     throw std::runtime_error(
         "the CMU pronouncing dictionary is not installed; run `sudo apt install pocketsphinx-en-us`, or name a file");
@@ -102,16 +102,15 @@ void run(const Settings& settings) {
   const int64_t count = std::ssize(pairs.source.sequences);
   if (count < 2) throw std::runtime_error(settings.path + " needs at least two pairs: one is held out");
   const int64_t sources = std::ssize(pairs.source.names), targets = std::ssize(pairs.target.names);
-  std::cout << count << " pairs, from " << sources - 1 << " symbols to " << targets - 1 << ", on "
-            << describe(settings.device) << '\n';
+  std::cout << count << " pairs, from " << sources - 1 << " symbols to " << targets - 1 << '\n';
 
   manual_seed(settings.seed);
   const std::vector<int64_t> order = randperm(count).to_vector<int64_t>();
   const int64_t held_out = std::clamp<int64_t>(count / 10, 1, kMostHeldOut);
   Seq2Seq model(sources, targets, settings.width);
-  model.to(settings.device);
-  train(model, pairs, Choice(order).subspan(held_out), settings);
-  evaluate(model, pairs, Choice(order).first(held_out), settings);
+  model.to(group);
+  train(model, pairs, Choice(order).subspan(held_out), group, settings);
+  evaluate(model, pairs, Choice(order).first(held_out), group, settings);
 }
 
 }  // namespace
@@ -128,6 +127,5 @@ int main(int argc, char** argv) {
       .flag("--lr", settings.lr, "Learning rate at the start; it falls to zero")
       .flag("--samples", settings.samples, "Held-out pairs to print")
       .flag("--seed", settings.seed, "Seeds the weights, the split and the batches")
-      .device(settings.device)
-      .run(argc, argv, [&] { run(settings); });
+      .run_on_group(argc, argv, [&](const comm::Group& group) { run(group, settings); });
 }
