@@ -74,7 +74,10 @@ std::vector<Member> members_on(const std::vector<Device>& devices) {
   if (devices.empty()) fail("Group", "the list of devices is empty; name at least one");
   std::vector<Member> members;
   members.reserve(devices.size());
-  for (const Device& device : devices) members.push_back({.device = device});
+  for (const Device& device : devices) {
+    if (device.is_group()) fail("Group", "a rank needs one device, and ", device, " was given; use its devices()");
+    members.push_back({.device = device});
+  }
   return members;
 }
 

@@ -52,9 +52,12 @@ void check_floating(std::string_view call, const Tensor& tensor) {
 }
 
 std::optional<Device> check_same_device(std::string_view call, std::span<const Tensor> tensors) {
-  for (const Tensor& tensor : tensors) check_defined(call, tensor);
-  const auto elsewhere = [&](const Tensor& tensor) { return impl(tensor).device != impl(tensors.front()).device; };
-  if (std::none_of(tensors.begin(), tensors.end(), elsewhere)) return std::nullopt;
+  bool together = true;
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.defined()) check_defined(call, tensor);
+    together = together && impl(tensor).device == impl(tensors.front()).device;
+  }
+  if (together) return std::nullopt;
 
   const auto sharded =
       std::find_if(tensors.begin(), tensors.end(), [](const Tensor& x) { return x.device().is_group(); });

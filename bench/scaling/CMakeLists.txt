@@ -13,4 +13,4 @@ if(FERRY_CUDA AND FERRY_CUPTI_INCLUDE_DIR)
 endif()
 
 add_test(NAME bench.scaling COMMAND bench_scaling --tiny)
-set_tests_properties(bench.scaling PROPERTIES PASS_REGULAR_EXPRESSION "fully sharded.*4 micro-batches")
+set_tests_properties(bench.scaling PROPERTIES PASS_REGULAR_EXPRESSION "fully sharded.*batch in 3")

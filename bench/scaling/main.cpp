@@ -20,12 +20,13 @@ using Step = std::function<void()>;
 
 struct Sizes {
   example::GptOptions model;
-  std::int64_t batch, batch_a_rank;
+  std::int64_t batch;  // for each rank, or micro-batch
   std::optional<DType> autocast;
 };
 
-constexpr Sizes kFull{{.vocabulary = 50304}, 16, 8, bf16};
-constexpr Sizes kTiny{{.vocabulary = 64, .context = 8, .width = 16, .heads = 2, .layers = 2}, 4, 2, std::nullopt};
+constexpr std::int64_t kMicroBatches = 3;
+constexpr Sizes kFull{{.vocabulary = 50304}, 16, bf16};
+constexpr Sizes kTiny{{.vocabulary = 64, .context = 8, .width = 16, .heads = 2, .layers = 2}, 2, std::nullopt};
 
 Tensor random_tokens(const Sizes& sizes, std::int64_t batch) {
   return randint(0, sizes.model.vocabulary, {batch, sizes.model.context});
@@ -60,7 +61,8 @@ Step on_group(const Sizes& sizes, const comm::Group& group, std::int64_t batch, 
 
 /// The last third of the blocks and the head, which costs as much as another third, are on the second device.
 Step in_two_stages(const Sizes& sizes, const Devices& stages, std::int64_t micro_batches) {
-  const Tensor x = random_tokens(sizes, sizes.batch).to(stages[0]), y = random_tokens(sizes, sizes.batch).to(stages[1]);
+  const std::int64_t batch = kMicroBatches * sizes.batch;
+  const Tensor x = random_tokens(sizes, batch).to(stages[0]), y = random_tokens(sizes, batch).to(stages[1]);
   const auto place = [&](example::Gpt& gpt) {
     gpt.to(stages[0]);
     for (std::size_t i = gpt.h.size() * 2 / 3; i < gpt.h.size(); ++i) gpt.h[i].to(stages[1]);
@@ -85,7 +87,7 @@ void wait_for(const Devices& devices) {
 
 /// For each step, the median of 7 batches, which are taken in turns.
 std::vector<double> seconds_of(const std::vector<Step>& steps, const Devices& devices) {
-  constexpr int kBatches = 7, kCalls = 3;
+  constexpr int kBatches = 7, kCalls = 2;
   std::vector<std::vector<double>> times(steps.size());
   for (int batch = -1; batch < kBatches; ++batch) {
     for (std::size_t i = 0; i < steps.size(); ++i) {
@@ -137,15 +139,17 @@ std::vector<Case> cases_for(const Sizes& sizes, const comm::Group& all) {
   for (const bool fully_sharded : {false, true}) {
     for (const comm::Group& group : groups) {
       if (fully_sharded && group.size() == 1) continue;
-      const std::int64_t batch = sizes.batch_a_rank * group.size();
+      const std::int64_t batch = sizes.batch * group.size();
       cases.push_back({(fully_sharded ? "fully sharded on " : "data parallel on ") + std::to_string(group.size()),
                        group.devices(), batch, [=] { return on_group(sizes, group, batch, fully_sharded); }});
     }
   }
   if (!alone || own.size() < 2) return cases;
   const Devices stages{own[0], own[1]};
-  cases.push_back({"2 stages, 1 batch", stages, sizes.batch, [=] { return in_two_stages(sizes, stages, 1); }});
-  cases.push_back({"2 stages, 4 micro-batches", stages, sizes.batch, [=] { return in_two_stages(sizes, stages, 4); }});
+  for (const std::int64_t parts : {std::int64_t{1}, kMicroBatches}) {
+    cases.push_back({"2 stages, batch in " + std::to_string(parts), stages, kMicroBatches * sizes.batch,
+                     [=] { return in_two_stages(sizes, stages, parts); }});
+  }
   return cases;
 }
 
@@ -169,8 +173,8 @@ void print(const Case& of, const Sizes& sizes, const std::optional<bench::Timeli
   if (timeline) {
     const bool reduces = !of.name.starts_with("2 stages");
     const bench::Lane& beside = reduces ? timeline->communication : timeline->compute[1];
-    std::printf(" %7.0f%%  ",
-                beside.empty() ? 0 : 100 * bench::overlap(beside, timeline->compute[0]) / bench::total(beside));
+    const bench::Lane& other = reduces ? timeline->any_compute : timeline->compute[0];
+    std::printf(" %7.0f%%  ", beside.empty() ? 0 : 100 * bench::overlap(beside, other) / bench::total(beside));
     for (const bench::Lane& lane : timeline->compute)
       std::printf(" %3.0f%%", 100 * bench::total(lane) / timeline->seconds);
   }

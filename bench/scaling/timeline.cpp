@@ -106,13 +106,14 @@ std::optional<Timeline> record(const std::vector<ferry::Device>& devices, const 
   if (kernels.size() <= devices.size()) return std::nullopt;
   std::sort(kernels.begin(), kernels.end(), [](const Kernel& a, const Kernel& b) { return a.begin < b.begin; });
   const auto first = kernels.begin() + std::ssize(devices);
-  Timeline timeline{std::vector<Lane>(devices.size()), {}};
+  Timeline timeline{std::vector<Lane>(devices.size())};
   for (auto kernel = first; kernel != kernels.end(); ++kernel) {
     const Span span{static_cast<double>(kernel->begin - first->begin) / 1e9,
                     static_cast<double>(kernel->end - first->begin) / 1e9};
     const auto marker =
         std::find_if(kernels.begin(), first, [&](const Kernel& one) { return one.stream == kernel->stream; });
     append(marker == first ? timeline.communication : timeline.compute[marker - kernels.begin()], span);
+    if (marker != first) append(timeline.any_compute, span);
     timeline.seconds = std::max(timeline.seconds, span.end);
   }
   return timeline;

@@ -25,7 +25,8 @@ double overlap(const Lane& a, const Lane& b);
 
 struct Timeline {
   std::vector<Lane> compute;  // for each device
-  Lane communication;         // the kernels of all other streams
+  Lane any_compute = {};
+  Lane communication = {};  // the kernels of all other streams
   double seconds = 0;
 };
 

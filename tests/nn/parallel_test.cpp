@@ -253,6 +253,23 @@ GROUP_TEST("a Linear split by columns and one by rows need one reduction between
   check_gradients(model, plain);
 }
 
+DEVICE_TEST("attention follows its projections onto split heads", "[shard]") {
+  const Group group({devices[0], devices[1]});
+  const Tensor x = randn({3, 5, 8}, {f64, cpu(), true}), weights = randn({4, 8, 8}, {f64});
+  const auto attend = [&](const std::function<Tensor(const Tensor&, int64_t)>& place) {
+    List heads;
+    for (int i = 0; i < 3; ++i) heads.push_back(transpose(unflatten(linear(x, place(weights[i], 0)), 2, {4, 2}), 1, 2));
+    const Tensor mixed = scaled_dot_product_attention(heads[0], heads[1], heads[2], {.is_causal = true});
+    return grad(sum(tanh(linear(flatten(transpose(mixed, 1, 2), 2), place(weights[3], 1)))), x);
+  };
+  const comm::Traffic traffic;
+  const Tensor got = attend([&](const Tensor& weight, int64_t dim) { return comm::shard(weight, group, dim); });
+  INFO(traffic);
+  CHECK(traffic.collectives.size() == 1);  // nothing but all_reduce
+  CHECK(traffic.fallbacks.empty());
+  CHECK(matches(got, attend([](const Tensor& weight, int64_t) { return weight; }), 1e-10));
+}
+
 GROUP_TEST("split weights, full sharding and checkpointed activations combine", "[shard]") {
   auto [model, plain] = twin_gpts();
   nn::split_parameter(model.h[0].mlp.c_fc.weight, group, 0);
@@ -268,6 +285,26 @@ GROUP_TEST("split weights, full sharding and checkpointed activations combine", 
   check_gradients(model, plain);
 }
 
+DEVICE_TEST("in mixed precision, the fused kernels give the gradients of one device", "[shard]") {
+  const auto gradients = [](const Place& place) {
+    manual_seed(4);
+    example::Gpt model({.vocabulary = 32, .context = 16, .width = 32, .heads = 2, .layers = 1});
+    place.fully_sharded ? nn::fully_shard(model, *place.group) : void(model.to(place.device));
+    const Autocast mixed(bf16);
+    next_token_loss(model, place(randint(0, 32, {5, 17}))).backward();
+    List all = model.parameters();
+    for (Tensor& parameter : all) parameter = parameter.grad().to(cpu());
+    return all;
+  };
+  const List wanted = gradients({device});
+  const Group group({devices[0], devices[1], devices[2]});
+  for (const bool fully_sharded : {false, true}) {
+    const List got = gradients(on(group, fully_sharded));
+    for (std::size_t i = 0; i < got.size(); ++i)
+      CHECK(norm(got[i] - wanted[i]).item() <= 2e-2 * norm(wanted[i]).item());
+  }
+}
+
 DEVICE_TEST("checkpointed batch norm updates its statistics once", "[shard]") {
   auto [model, plain] = twins(small_mlp);
   const Group group(devices);
@@ -279,6 +316,20 @@ DEVICE_TEST("checkpointed batch norm updates its statistics once", "[shard]") {
   sum(square(plain(x))).backward();
   check_gradients(model, plain);
   check_states(model.state_dict(), plain.state_dict());
+}
+
+GROUP_TEST("an overflow on one rank skips the step on all", "[shard]") {
+  const Tensor w = comm::shard(ones({3}), group).requires_grad_();
+  optim::Adam adam({w}, {.lr = 0.5});
+  GradScaler scaler({.init_scale = 8});
+  for (const double last : {kInf, 1.0}) {
+    adam.zero_grad();
+    scaler.scale(sum(w * tensor({1, 1, last}))).backward();
+    scaler.step(adam);
+    scaler.update();
+  }
+  CHECK(scaler.get_scale() == 4);
+  CHECK(holds(w, {0.5, 0.5, 0.5}));
 }
 
 DEVICE_TEST("fully sharded, a rank holds its share of weights, gradients and state", "[shard]") {
