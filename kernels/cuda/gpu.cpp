@@ -15,6 +15,12 @@ namespace {
 
 thread_local const Gpu* current_gpu = nullptr;
 
+/// It fails only once the driver has shut down, or is ruined.
+struct FreeOn {
+  CUstream stream;
+  void operator()(void* data) const { driver().cuMemFreeAsync(device_pointer(data), stream); }
+};
+
 }  // namespace
 
 // Failures are left to the next call, which reports them: this also runs in destructors while the process exits.
@@ -70,6 +76,10 @@ std::string Gpu::describe() const {
 }
 
 void* Gpu::allocate(std::size_t bytes, CUstream stream) {
+  if (void* spare = stream == compute_->handle() ? spare_blocks_.take(bytes) : nullptr) {
+    counter_.add(bytes);
+    return spare;
+  }
   CUdeviceptr data = 0;
   const auto attempt = [&] { return driver().cuMemAllocFromPoolAsync(&data, bytes, pool_, stream); };
   CUresult result = bytes > capacity_ ? CUDA_ERROR_OUT_OF_MEMORY : attempt();
@@ -85,7 +95,7 @@ void* Gpu::allocate(std::size_t bytes, CUstream stream) {
 
 void Gpu::free(void* data, std::size_t bytes, CUstream stream) noexcept {
   counter_.remove(bytes);
-  driver().cuMemFreeAsync(device_pointer(data), stream);  // fails only once the driver has shut down, or is ruined
+  stream == compute_->handle() ? spare_blocks_.give(data, bytes, FreeOn{stream}) : FreeOn{stream}(data);
 }
 
 MemoryUse Gpu::memory_use() {
@@ -96,6 +106,7 @@ MemoryUse Gpu::memory_use() {
 
 void Gpu::release_cache() {
   const Current current(*this);
+  spare_blocks_.clear(FreeOn{compute_->handle()});
   check(driver().cuStreamSynchronize(compute_->handle()), "waiting for the GPU");
   check(driver().cuStreamSynchronize(communication_->handle()), "waiting for the GPU");
   check(driver().cuMemPoolTrimTo(pool_, 0), "releasing cached memory");

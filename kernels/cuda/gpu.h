@@ -11,6 +11,7 @@
 #include "kernels/backend.h"
 #include "kernels/cuda/device/report.cuh"
 #include "kernels/cuda/driver.h"
+#include "kernels/cuda/spare_blocks.h"
 #include "kernels/cuda/stream.h"
 #include "kernels/memory_counter.h"
 
@@ -56,6 +57,7 @@ class Gpu final : public Backend {
   int architecture_ = 0;
   std::size_t capacity_ = 0;
   CUmemoryPool pool_ = nullptr;
+  SpareBlocks spare_blocks_;  // of the compute stream
   MemoryCounter counter_;
   device::Report* report_ = nullptr;
   std::optional<CudaStream> compute_, communication_;

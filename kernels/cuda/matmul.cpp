@@ -19,6 +19,7 @@ namespace ferry::kernels {
 namespace {
 
 constexpr std::uint64_t kWorkspace = 32 << 20;
+constexpr int64_t kMostTerms = 1 << 20;  // of a product that is not left to cuBLASLt
 constexpr std::size_t kMostPlans = 4096, kMostTimed = 12;
 
 struct CublasLt {
@@ -227,10 +228,33 @@ struct DevicePlans {
   }
 };
 
+/// A small product is all launch, and cuBLASLt's launch is slow and often two. This is one reduction of the terms
+/// [batch, m, n, k], the first of which carries the bias.
+void sum_terms(CudaStream& stream, const Product& product) {
+  using enum Function;
+  static const Program& term =
+      immortal<Program>(Program(4, {{mul, {0, 1}}, {constant}, {where, {3, 5, 2}}, {add, {4, 6}}}, {7}));
+  const Buffer &a = product.a, &b = product.b, &out = product.out;
+  const int64_t batch = out.shape[0], m = out.shape[1], n = out.shape[2], k = a.shape[2];
+  const Source bias = product.bias == nullptr
+                          ? Source::of(0)
+                          : Source{.buffer = dense_buffer(const_cast<void*>(product.bias), out.dtype, {n, 1})};
+  const Mapping terms{&term,
+                      wide(out.dtype),
+                      {batch, m, n, k},
+                      {{.buffer = {a.data, a.dtype, {batch, m, 1, k}, {a.strides[0], a.strides[1], 0, a.strides[2]}}},
+                       {.buffer = {b.data, b.dtype, {batch, 1, n, k}, {b.strides[0], 0, b.strides[2], b.strides[1]}}},
+                       bias,
+                       {.kind = Source::Kind::index, .buffer = dense_buffer(nullptr, i64, {k})}},
+                      {dense_buffer(out.data, out.dtype, {batch, m, n, 1})}};
+  map_reduce(stream, terms, Fold::sum, 1);
+}
+
 }  // namespace
 
 void matmul(CudaStream& stream, const Product& product) {
   const Buffer& out = product.out;
+  if (numel(out.shape) <= kMostTerms / product.a.shape[2]) return sum_terms(stream, product);
   const BlasMatrix a(stream, product.a, out.dtype), b(stream, product.b, out.dtype);
   Problem problem{out.dtype,
                   out.shape[0],

@@ -43,6 +43,7 @@ struct Plan {
     if (by_columns && terms > 1024 && bytes_read(mapping, body, body.fixed(loops.reduced, 0)) <= 8) unroll *= 2;
     if (by_columns && blocks <= kOneWave / 4) {
       splits = std::clamp<int64_t>(terms / (lanes * 2 * kUnroll), 1, kOneWave / blocks);
+      if (splits < 4) splits = 1;  // it would save less than the second launch costs
     } else if (blocks < kSeveralWaves / 4) {
       splits = std::clamp<int64_t>(terms / (lanes * 4 * kUnroll), 1, kSeveralWaves / blocks);
     }

@@ -48,3 +48,26 @@ TEST_CASE("a large batch norm matches the CPU's in both layouts", "[map][gpu]") 
     for (std::size_t i = 0; i < got.size(); ++i) CHECK(matches(got[i], wanted[i], 2e-5));
   }
 }
+
+TEST_CASE("products match the CPU's on both sides of the size at which cuBLASLt takes over", "[map][gpu]") {
+  const Device device = gpu_devices().front();
+  const auto results = [](const Tensor& x, const Tensor& w) {
+    const Tensor shifted = slice(x, 2, 1), gapped = slice(x, 2, 0, x.size(2), 2), bias = slice(w[0], 0, 1);
+    return List{linear(x[0], w, w[0]), linear(shifted[1], slice(slice(w, 0, 1), 1, 1), bias),
+                matmul(transpose(x, 1, 2), x), matmul(gapped, transpose(gapped, 1, 2)),
+                matmul(expand(w, {2, -1, -1}), x)};
+  };
+  manual_seed(0);
+  for (const std::int64_t size : {24, 256}) {
+    for (const DType dtype : {f32, bf16, f16, f64}) {
+      if (size == 24 && dtype != bf16) continue;  // the op table has those
+      CAPTURE(size, dtype);
+      const Tensor x = randint(-1, 2, {2, size, size}).to(dtype), w = randint(-1, 2, {size, size}).to(dtype);
+      const List wanted = results(x, w), got = results(x.to(device), w.to(device));
+      for (std::size_t i = 0; i < got.size(); ++i) {
+        CAPTURE(i);
+        CHECK(all(got[i].to(cpu()) == wanted[i]).item<bool>());
+      }
+    }
+  }
+}
