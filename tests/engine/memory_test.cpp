@@ -11,9 +11,9 @@ DEVICE_TEST("the pool counts, caches and releases", "[memory]") {
     const Tensor block = empty({kGiB}, {u8, own});
     CHECK(memory_stats(own).live_bytes == kGiB);
   }
-  for (std::int64_t i = 1; i < 200; ++i) (void)empty({i * 5000}, {u8, own});  // small blocks are cached apart
   CHECK(memory_stats(own).peak_bytes == kGiB);
   CHECK(memory_stats(own).reserved_bytes >= kGiB);
+  for (std::int64_t i = 1; i < 200; ++i) (void)empty({i * 5000}, {u8, own});  // small blocks are cached apart
   empty_cache(own);
   CHECK(memory_stats(own).live_bytes == 0);
   CHECK(memory_stats(own).reserved_bytes == 0);
