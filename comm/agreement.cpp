@@ -7,6 +7,7 @@
 
 #include "comm/job.h"
 #include "engine/joint.h"
+#include "engine/trace.h"
 
 namespace ferry::comm {
 namespace {
@@ -89,6 +90,19 @@ struct Recorders final : Peers {
   }
 };
 
+/// The processes that traced a step together. Each one's program fits only the others' of that same trace.
+struct Tracers final : Peers {
+  explicit Tracers(const GroupState& group) : group(group), number(++group.traced) {}
+  const GroupState& group;
+  int64_t number;
+
+  bool any(std::string_view question, bool here) const override {
+    const Statement own{.call = std::string(question), .facts = {here ? 0 : number}};
+    const std::vector<Statement> all = exchange("compile", group, {own, group.identity}).statements;
+    return std::any_of(all.begin(), all.end(), [&](const Statement& said) { return said.facts[0] != number; });
+  }
+};
+
 const Recorders& recorders_of(const Joint& joint) { return static_cast<const Recorders&>(*joint.peers); }
 
 /// Each exchange also collects garbage, so that a loop which records collectives and never calls backward does not
@@ -114,6 +128,9 @@ Heard exchange_and_sweep(std::string_view call, const GroupState& group, const S
 }  // namespace
 
 std::vector<Statement> agree(std::string_view call, const GroupState& group, const Statement& own) {
+  if (Trace* trace = Trace::active(); trace != nullptr && group.job != nullptr) {
+    trace->meets([&] { return std::make_shared<const Tracers>(group); });
+  }
   if (group.job != nullptr) return exchange_and_sweep(call, group, own).statements;
   if (!own.problem.empty()) fail(call, own.problem);
   return {own};

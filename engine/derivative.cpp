@@ -25,6 +25,7 @@ Gradients rule(kernels::Function function, Expr g, Expr a, Expr b, Expr y) {
     case F::abs: return {chain(g, sign(a))};
     case F::sqrt: return {chain(g, 0.5 / y)};
     case F::rsqrt: return {chain(g, -0.5 * y * y * y)};
+    case F::quick_exp:
     case F::exp: return {chain(g, y)};
     case F::expm1: return {chain(g, exp(a))};
     case F::log: return {chain(g, 1 / a)};
@@ -44,6 +45,7 @@ Gradients rule(kernels::Function function, Expr g, Expr a, Expr b, Expr y) {
     // `chain` differentiates as a plain product. As a select it would zero the Hessian wherever a gradient is zero.
     case F::chain:
     case F::mul: return {chain(g, b), chain(g, a)};
+    case F::multiply_add: return {chain(g, b), chain(g, a), g};
     case F::div: return {chain(g, 1 / b), chain(g, -(a / b / b))};
     case F::remainder: return {g, chain(g, -floor_divide(a, b))};
     case F::pow:

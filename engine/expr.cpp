@@ -30,6 +30,12 @@ Expr ProgramBuilder::emit(kernels::Function function, std::initializer_list<Expr
   Instruction instruction{function};
   std::transform(arguments.begin(), arguments.end(), instruction.arguments.begin(),
                  [this](const Expr& argument) { return value_of(argument); });
+  // Only an infinite or NaN derivative needs the guard.
+  if (function == kernels::Function::chain && instruction.arguments[1] >= inputs_) {
+    const Instruction& factor = code_[instruction.arguments[1] - inputs_];
+    if (factor.function == kernels::Function::constant && std::isfinite(factor.constant))
+      instruction.function = kernels::Function::mul;
+  }
   return emit(instruction);
 }
 

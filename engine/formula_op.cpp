@@ -127,9 +127,14 @@ Tensors FormulaOp::gradients(const Backward& pass, std::uint64_t wanted, const S
   }
   Call call(derivative, Result::promoted, arguments, {});
   call.as(gradient_dtypes).computed_in(compute).on(input_device);
-  if (call.shape() != shape) call.laid_out(Layout::row_major(shape));
-  if (input_shape != shape) call.sum(Folded::down_to(shape, input_shape));
-  return call.run_all();
+  if (input_shape != shape) {
+    if (call.shape() != shape) call.laid_out(Layout::row_major(shape));
+    return call.sum(Folded::down_to(shape, input_shape)).run_all();
+  }
+  // A gradient that repeats, as a mean's does, stays a view. It then forces no order in memory on those after it.
+  Tensors gradients = call.run_all();
+  for (Tensor& gradient : gradients) gradient = expand(gradient, shape);
+  return gradients;
 }
 
 Tensors FormulaOp::backward(const Backward& pass) const {

@@ -18,6 +18,9 @@ class Interceptor {
   /// May put other memory in a tensor's place. The ops that it runs are seen only by the outer interceptors.
   virtual void intercept(Tensors& inputs, Tensors& outputs, Writes writes) = 0;
 
+  /// Whether the calling thread has one.
+  static bool any();
+
   Interceptor* outer() const { return outer_; }
 
  private:

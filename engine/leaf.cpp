@@ -19,6 +19,13 @@ void check_leaf(std::string_view call, const Tensor& tensor, std::string_view fi
     fail(call, "the tensor is the result of ", edge_of(tensor).node->name(), " and not a leaf; ", fix);
 }
 
+/// Makes the compiled steps that use the tensor's memory trace again.
+void retire(const Tensor& tensor) {
+  impl(tensor).storage->retire();
+  if (mesh_of(tensor) == nullptr) return;
+  for (const Tensor& piece : Shards::of(tensor).pieces) impl(piece).storage->retire();
+}
+
 void describe_leaf(const Tensor& tensor) {
   Node& node = *impl(tensor).edge.node;
   node.outputs = {{tensor.shape(), tensor.dtype(), tensor.device(), {}, 0}};
@@ -29,6 +36,7 @@ void describe_leaf(const Tensor& tensor) {
 Leaf& make_leaf(const Tensor& tensor) {
   if (Leaf* leaf = leaf_of(tensor)) return *leaf;
   detail::TensorImpl& own = impl(tensor);
+  retire(tensor);
   own.base = Tensor();  // its gradient now stops here
   own.follows_base = true;
   own.edge = {std::make_shared<Node>(), 0};
@@ -98,10 +106,7 @@ HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) cons
 
 void replace_storage(const Tensor& target, const Tensor& value, const Tensor& gradient) {
   detail::TensorImpl& own = impl(target);
-  own.storage->retire();
-  if (mesh_of(target) != nullptr) {
-    for (const Tensor& piece : Shards::of(target).pieces) impl(piece).storage->retire();
-  }
+  retire(target);
   own.storage = impl(value).storage;
   own.layout = impl(value).layout;
   own.dtype = value.dtype();

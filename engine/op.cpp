@@ -65,7 +65,10 @@ void launch(const OpPointer& primitive, Inputs inputs, Outputs outputs, Writes w
     return launch(primitive, reads, written, writes);
   }
   if (writes == Writes::in_place) {
-    for (const Tensor& target : outputs) impl(target).storage->count_write();
+    for (const Tensor& target : outputs) {
+      impl(target).storage->count_write();
+      if (Trace* trace = Trace::active()) trace->wrote(impl(target).storage);
+    }
   }
   if (const Mesh* mesh = mesh_of(outputs.front())) return mesh->launch(primitive, inputs, outputs);
   if (const Mesh* mesh = inputs.empty() ? nullptr : mesh_of(inputs.front()))
@@ -144,6 +147,7 @@ bool Op::write_decomposition(Inputs inputs, Outputs outputs) const {
 
 Interceptor::Interceptor() : outer_(std::exchange(innermost_interceptor, this)) {}
 Interceptor::~Interceptor() { innermost_interceptor = outer_; }
+bool Interceptor::any() { return innermost_interceptor != nullptr; }
 
 bool is_grad_enabled() { return modes().grad; }
 

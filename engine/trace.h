@@ -4,12 +4,15 @@
 
 #include <ferry/random.h>
 
+#include <functional>
 #include <memory>
 #include <string_view>
 
 #include "engine/op.h"
 
 namespace ferry {
+
+class Peers;
 
 class Trace {
  public:
@@ -18,6 +21,9 @@ class Trace {
 
   virtual void made(const std::shared_ptr<Storage>& storage) = 0;
   virtual void launch(const OpPointer& op, Inputs inputs, Outputs outputs) = 0;
+
+  /// Its version has gone up.
+  virtual void wrote(const std::shared_ptr<Storage>& storage) = 0;
 
   /// The step depends on whether these require a gradient.
   virtual void consults(Inputs inputs) = 0;
@@ -28,6 +34,9 @@ class Trace {
   virtual void draws(Generator& generator) = 0;
 
   virtual void destroyed(const Generator& generator) noexcept = 0;
+
+  /// The step is about to talk to other processes. `peers` makes the way to ask them whether they replay this trace.
+  virtual void meets(const std::function<std::shared_ptr<const Peers>()>& peers) = 0;
 
  protected:
   ~Trace() = default;

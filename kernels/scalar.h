@@ -11,10 +11,10 @@
 #define FERRY_SCALAR_FUNCTIONS(X)                                                                              \
   X(neg, 1) X(abs, 1) X(sign, 1) X(floor, 1) X(ceil, 1) X(round, 1) X(trunc, 1) X(sqrt, 1) X(rsqrt, 1)         \
   X(exp, 1) X(expm1, 1) X(log, 1) X(log1p, 1) X(sin, 1) X(cos, 1) X(tan, 1) X(asin, 1) X(acos, 1) X(tanh, 1)   \
-  X(sigmoid, 1) X(relu, 1) X(erf, 1) X(erfc, 1) X(as_bf16, 1) X(as_f16, 1)                                     \
+  X(sigmoid, 1) X(relu, 1) X(erf, 1) X(erfc, 1) X(quick_exp, 1) X(as_bf16, 1) X(as_f16, 1)                     \
   X(add, 2) X(sub, 2) X(mul, 2) X(div, 2) X(floor_divide, 2) X(remainder, 2) X(pow, 2) X(atan2, 2) X(chain, 2) \
   X(maximum, 2) X(minimum, 2) X(eq, 2) X(ne, 2) X(lt, 2) X(le, 2) X(logical_and, 2) X(logical_or, 2)           \
-  X(where, 3)
+  X(multiply_add, 3) X(where, 3)
 // clang-format on
 
 namespace ferry::scalar {
@@ -105,11 +105,18 @@ inline f16 to_f16(f32 x) {
 
 inline f32 widen(bf16 x) { return from_bits(static_cast<u32>(x.bits) << 16); }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+/// Two at once take less time than one alone, which goes through the unit for special functions.
+inline u32 to_bf16_pair(f32 low, f32 high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
 inline bf16 to_bf16(f32 x) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  bf16 narrow;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-  return narrow;
+  return {static_cast<u16>(to_bf16_pair(x, 0))};
 #else
   const u32 bits = bits_of(x);
   return {static_cast<u16>(x != x ? 0x7FFFU : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16)};
@@ -185,6 +192,9 @@ FERRY_ROUNDING(round, rint)  // ties go to the even neighbour
 /// What is left of a value that is stored in a half type and read back.
 template <class T>
 inline T as_bf16(T x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, f32>) return from_bits(to_bf16_pair(0, x));
+#endif
   return convert<T>(convert<bf16>(x));
 }
 
@@ -207,8 +217,18 @@ FERRY_WRAPPING(sub, -)
 FERRY_WRAPPING(mul, *)
 #undef FERRY_WRAPPING
 
+/// A GPU rounds once, whatever the compiler's options.
+template <class T>
+inline T multiply_add(T a, T b, T c) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kReal<T>) return ::fma(a, b, c);
+#endif
+  return add(mul(a, b), c);
+}
+
 template <class T>
 inline T neg(T x) {
+  if constexpr (kReal<T>) return -x;
   return mul(T(-1), x);
 }
 
@@ -260,12 +280,28 @@ inline T rsqrt(T x) {
   return div(T(1), sqrt(x));
 }
 
+/// On a GPU, two instructions in f32, with a relative error of about 1e-7 (1 + |x|).
+template <class T>
+inline T quick_exp(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kSame<T, f32>) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
+    return x;
+  }
+#endif
+  return exp(x);
+}
+
 template <class T>
 inline T sigmoid(T x) {
+  T inverse = add(T(1), quick_exp(neg(x)));
 #ifdef __CUDA_ARCH__
-  if constexpr (kSame<T, f32>) return __fdividef(1.0F, 1.0F + exp(-x));  // within 2 ulp, and without a branch
+  if constexpr (kSame<T, f32>) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));  // within 1 ulp, and without a branch
+    return inverse;
+  }
 #endif
-  return div(T(1), add(T(1), exp(neg(x))));
+  return div(T(1), inverse);
 }
 
 inline f32 pow(f32 a, f32 b) { return ::powf(a, b); }
@@ -294,6 +330,12 @@ inline T chain(T gradient, T derivative) {
 /// NaN wins, on either side.
 template <class T>
 inline T maximum(T a, T b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, f32>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
   return ((a > b) | (a != a)) ? a : b;
 }
 

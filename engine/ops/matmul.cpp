@@ -1,7 +1,8 @@
 #include "kernels/matmul.h"
 
 #include "engine/axes.h"
-#include "engine/formula.h"
+#include "engine/formula_op.h"
+#include "engine/ops/epilogue.h"
 #include "engine/ops/internal.h"
 #include "engine/tape.h"
 
@@ -15,6 +16,7 @@ struct Product final : Op {
       : call(call), transpose_a(transpose_a), transpose_b(transpose_b) {}
   const char* call;
   bool transpose_a, transpose_b;
+  bool with_gelu = false;  // as a second output
 
   std::string_view name() const override { return call; }
   OpClass op_class() const override { return OpClass::matmul; }
@@ -31,7 +33,16 @@ struct Product final : Op {
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     const kernels::Product product{batch_of(in[0], transpose_a), batch_of(in[1], transpose_b), batch_of(out[0], false),
                                    in.size() == 3 ? buffer_of(in[2]).data : nullptr, !modes().deterministic};
-    kernels::dispatch(stream, [&](auto& on) { matmul(on, product); });
+    kernels::dispatch(stream, [&](auto& on) {
+      if (with_gelu && matmul_and_gelu(on, product, buffer_of(out[1]).data)) return;
+      matmul(on, product);
+      if (!with_gelu) return;
+      map(on, {&gelu_by_tanh().body().program,
+               wide(out[0].dtype()),
+               out[0].shape(),
+               {{.buffer = buffer_of(out[0])}},
+               {buffer_of(out[1])}});
+    });
   }
 
   Axes axes(Inputs in, Outputs /*out*/) const override {
@@ -120,6 +131,14 @@ Tensor rows_times(const Product& product, const Tensor& x, const Tensor& matrix,
 }
 
 }  // namespace
+
+OpPointer with_epilogue(const Op& op, const FormulaBody& math) {
+  const auto* product = dynamic_cast<const Product*>(&op);
+  if (product == nullptr || product->with_gelu || &math != &gelu_by_tanh().body()) return nullptr;
+  auto joined = std::make_shared<Product>(*product);
+  joined->with_gelu = true;
+  return joined;
+}
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   check_same_device("matmul", {a, b});

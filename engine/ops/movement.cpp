@@ -65,6 +65,15 @@ struct Cat final : Movement {
     }
   }
 
+  bool lower(Inputs in, Outputs out) const override {
+    int64_t start = 0;
+    for (const Tensor& piece : in) {
+      const int64_t length = piece.shape()[dim];
+      narrow(out[0], static_cast<int64_t>(dim), std::exchange(start, start + length), length).copy_(piece);
+    }
+    return true;
+  }
+
   Tensors backward(const Backward& pass) const override {
     Shape sizes;
     for (std::size_t i = 0; i < pass.input_count(); ++i) sizes.push_back(pass.input_port(i).shape[dim]);
@@ -96,14 +105,20 @@ struct Embed final : Movement {
     kernels::copy(stream, buffer_of(in[0]), region);
   }
 
-  Tensors backward(const Backward& pass) const override {
-    Tensor gradient = pass.grad();
-    const Shape& inner = pass.input_port().shape;
+  bool lower(Inputs in, Outputs out) const override {
+    inner_part(out[0].fill_(fill), in[0].shape()).copy_(in[0]);
+    return true;
+  }
+
+  Tensors backward(const Backward& pass) const override { return {inner_part(pass.grad(), pass.input_port().shape)}; }
+
+ private:
+  Tensor inner_part(Tensor whole, const Shape& inner) const {
     for (std::size_t d = 0; d < shape.size(); ++d) {
       if (inner[d] == shape[d]) continue;
-      gradient = slice(gradient, static_cast<int64_t>(d), starts[d], starts[d] + inner[d] * steps[d], steps[d]);
+      whole = slice(whole, static_cast<int64_t>(d), starts[d], starts[d] + inner[d] * steps[d], steps[d]);
     }
-    return {gradient};
+    return whole;
   }
 };
 

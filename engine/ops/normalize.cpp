@@ -45,7 +45,8 @@ Statistics statistics_of(const Normalization& how, const Tensor& x) {
     const Expr spread = second - square(first), variance = where(spread < 0, 0, spread);
     return Exprs{centre + first, rsqrt(variance + eps), variance};
   });
-  const Tensor centre = how.centred ? rough_mean(how, x) : Tensor();
+  // What cancels in the f32 moments of bf16 values is less than the noise of their own rounding.
+  const Tensor centre = how.centred && x.dtype() != bf16 ? rough_mean(how, x) : Tensor();
   const Tensors about = moments.bind({x, or_number(centre, 0)}, how.call)
                             .as(wide(x.dtype()))
                             .sum(how.over, static_cast<double>(how.over.count))

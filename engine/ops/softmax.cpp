@@ -4,8 +4,10 @@
 #include <limits>
 
 #include "engine/formula.h"
+#include "engine/ops/in_range.h"
 #include "engine/ops/internal.h"
 #include "engine/tape.h"
+#include "kernels/fusion.h"
 #include "kernels/softmax.h"
 
 namespace ferry {
@@ -21,6 +23,20 @@ std::pair<Tensor, Tensor> row_statistics(const Tensor& x) {
   const Tensor masked = largest == -kInfinity, peak = where(masked, 0, largest);
   return {peak, where(masked, 0, logsumexp(x - peak, -1, true))};
 }
+
+/// A formula with an exponential, which may be the quick one where the values are of a half type.
+class ByPrecision {
+ public:
+  template <class Math>
+  ByPrecision(const char* name, const Math& with)
+      : exact_(name, Result::floating, with(&symbolic::exp)),
+        quick_(name, Result::floating, with(&symbolic::quick_exp)) {}
+
+  const Formula& of(DType dtype) const { return dtype == wide(dtype) ? exact_ : quick_; }
+
+ private:
+  Formula exact_, quick_;
+};
 
 struct Softmax final : Op {
   explicit Softmax(bool log) : log(log) {}
@@ -59,8 +75,9 @@ struct Softmax final : Op {
 
 /// Outputs: each row's loss, log-sum and peak. With the last two, the gradient is pointwise in the logits.
 struct CrossEntropy final : Op {
-  explicit CrossEntropy(int64_t ignored) : ignored(ignored) {}
+  CrossEntropy(int64_t ignored, bool recorded) : ignored(ignored), recorded(recorded) {}
   int64_t ignored;
+  bool recorded;
 
   std::string_view name() const override { return "cross_entropy"; }
   OpClass op_class() const override { return OpClass::per_sample; }
@@ -82,19 +99,43 @@ struct CrossEntropy final : Op {
     return Tensors{where(skipped, 0, log_sum - (chosen - peak)), log_sum, peak};
   }
 
-  Tensors backward(const Backward& pass) const override {
-    static const Formula formula(
-        "cross_entropy_backward", Result::floating,
-        [](Expr x, Expr peak, Expr log_sum, Expr g_loss, Expr g_log_sum, Expr column, Expr label, Expr skip) {
-          const Expr g = where(label == skip, 0, g_loss);
-          return chain(g + g_log_sum, exp(x - peak - log_sum)) - where(column == label, g, 0);
+  /// As formulas it fuses with its gradient, so the logits are read once for both, if a row can stay on the chip.
+  bool lower(Inputs in, Outputs out) const override {
+    static const auto usable = [](Expr peak) { return where(peak == -kInfinity, 0, peak); };
+    static const ByPrecision powers("cross_entropy", [](auto exponential) {
+      return [=](Expr x, Expr peak) { return exponential(x - usable(peak)); };
+    });
+    static const Formula finish(
+        "cross_entropy", Result::floating, [](Expr peak, Expr total, Expr chosen, Expr label, Expr skip) {
+          const Expr log_sum = where(total == 0, 0, log(total));
+          return Exprs{where(label == skip, 0, log_sum - (chosen - usable(peak))), log_sum, usable(peak)};
         });
+    const Tensor &x = in[0], &labels = in[1];
+    const bool gains = x.device().is_cuda() ? x.size(1) * itemsize(x.dtype()) <= kernels::kMostSharedRowBytes
+                                            : x.numel() <= kernels::kTinyFusion;
+    if (!recorded || !gains) return false;
+    const DType dtype = wide(x.dtype());
+    const Folded rows(name(), x.shape(), 1, true);
+    const Tensor chosen = gather(x, 1, in_range("cross_entropy", where(labels == ignored, 0, labels), x.size(1)));
+    const Tensor peak = Formula::identity().bind({x}, name()).as(dtype).fold(Fold::max, rows).run();
+    const Tensor total = powers.of(x.dtype()).with(x, peak).as(dtype).sum(rows).run();
+    finish.with(peak, total, chosen, labels, ignored).into(out);
+    return true;
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    static const ByPrecision formulas("cross_entropy_backward", [](auto exponential) {
+      return [=](Expr x, Expr peak, Expr log_sum, Expr g_loss, Expr g_log_sum, Expr column, Expr label, Expr skip) {
+        const Expr g = where(label == skip, 0, g_loss);
+        return chain(g + g_log_sum, exponential(x - peak - log_sum)) - where(column == label, g, 0);
+      };
+    });
     const auto gradient = [&](std::size_t output) {
       return pass.grad(output).defined() ? Operand(pass.grad(output)) : Operand(0);
     };
     const Tensor x = pass.input(0);
     const bool too_long_for_f32 = x.size(1) > int64_t{1} << 24;
-    return {formula
+    return {formulas.of(x.dtype())
                 .with(x, pass.output(2), pass.output(1), gradient(0), gradient(1), Argument::position(x.shape(), 1),
                       pass.input(1), ignored)
                 .computed_in(too_long_for_f32 ? f64 : x.dtype())
@@ -118,8 +159,8 @@ Tensor softmax(const Tensor& x, int64_t dim) { return along(Softmax(false), x, d
 Tensor log_softmax(const Tensor& x, int64_t dim) { return along(Softmax(true), x, dim); }
 
 RowLosses row_losses(const Tensor& logits, const Tensor& labels, int64_t ignored) {
-  const Tensors found =
-      apply_all(std::make_shared<const CrossEntropy>(ignored), Tensors{logits.contiguous(), labels.contiguous()});
+  const Tensors found = apply_all(std::make_shared<const CrossEntropy>(ignored, modes().grad && logits.requires_grad()),
+                                  Tensors{logits.contiguous(), labels.contiguous()});
   return {found[0], found[1], found[2]};
 }
 

@@ -19,7 +19,7 @@ bool steps_divide(const Loop& loop, std::size_t buffer, std::size_t first_dim, i
 std::string literal(double value) {
   if (std::isnan(value)) return "convert<T>(from_bits(0x7FC00000U))";
   if (std::isinf(value)) return concat("convert<T>(", value < 0 ? "-" : "", "infinity<f32>())");
-  return concat("T(", std::hexfloat, value, ')');
+  return concat("convert<T>(", std::hexfloat, value, ')');
 }
 
 std::string memory_type(DType dtype, Access access) {
@@ -43,17 +43,7 @@ std::string statements(const Program& program) {
   int value = 0;
   for (; value < program.inputs(); ++value) code += concat("    const T v", value, " = in[", value, "];\n");
   for (const Instruction& instruction : program.code()) {
-    code += concat("    const T v", value++, " = ");
-    if (instruction.function == Function::constant) {
-      code += literal(instruction.constant);
-    } else {
-      code += concat("scalar::", name_of(instruction.function));
-      for (int i = 0; i < arity_of(instruction.function); ++i) {
-        code += concat(i == 0 ? "(v" : ", v", instruction.arguments[i]);
-      }
-      code += ')';
-    }
-    code += ";\n";
+    code += concat("    const T v", value++, " = ", spell(instruction), ";\n");
   }
   int result = 0;
   for (const int from : program.results()) code += concat("    out[", result++, "] = v", from, ";\n");
@@ -61,6 +51,18 @@ std::string statements(const Program& program) {
 }
 
 }  // namespace
+
+std::string spell(const Instruction& instruction) {
+  if (instruction.function == Function::constant) return literal(instruction.constant);
+  std::string call = concat("scalar::", name_of(instruction.function));
+  for (int i = 0; i < arity_of(instruction.function); ++i)
+    call += concat(i == 0 ? "(v" : ", v", instruction.arguments[i]);
+  return call + ')';
+}
+
+const char* spell(Fold fold) {
+  return std::array{"Fold::sum", "Fold::prod", "Fold::min", "Fold::max"}.at(static_cast<std::size_t>(fold));
+}
 
 Body::Body(const Mapping& mapping, const Loop& vectorised, const Loop* other) : mapping_(mapping), width_(kMostLanes) {
   const BufferList buffers = mapping.buffers();

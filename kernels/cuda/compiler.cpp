@@ -83,6 +83,7 @@ Cubin compile(const KernelSource& source, int architecture) {
   const std::string target = concat("--gpu-architecture=sm_", architecture);
   std::vector<const char*> options(kOptions.begin(), kOptions.end());
   options.push_back(target.c_str());
+  if (!source.contract) options.push_back("--fmad=false");
   if (nvrtc().nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data()) != NVRTC_SUCCESS) {
     fail("NVRTC", source.entry, " does not compile for sm_", architecture, ":\n", log_of(program), '\n', source.code);
   }
@@ -98,7 +99,8 @@ Cubin compile(const KernelSource& source, int architecture) {
 
 Cubin compile_cached(const KernelSource& source, int architecture, const std::string& directory) {
   static const std::string& toolchain = immortal<std::string>(describe_toolchain());
-  const std::string key = concat(toolchain, " sm_", architecture, '\n', source.entry, '\n', source.code);
+  const std::string key =
+      concat(toolchain, " sm_", architecture, ' ', source.contract, '\n', source.entry, '\n', source.code);
   const DiskCache cache(directory);
   if (const auto stored = cache.read(key)) {
     const std::size_t split = stored->find('\n');

@@ -10,6 +10,9 @@ namespace ferry::kernels::cuda {
 struct KernelSource {
   std::string code;   // may include scalar.h and the files of cuda/device/, by their bare names
   std::string entry;  // the kernel, with its template arguments, in namespace ferry::device
+
+  /// Whether a product and a sum may round as one. Without that, a value has the same bits in every kernel.
+  bool contract = true;
 };
 
 struct Cubin {

@@ -43,6 +43,7 @@ struct Driver {
   FERRY_IMPORT(cuMemcpyAsync);
   FERRY_IMPORT(cuModuleLoadData);
   FERRY_IMPORT(cuModuleGetFunction);
+  FERRY_IMPORT(cuFuncSetAttribute);
   FERRY_IMPORT(cuLaunchKernel);
   FERRY_IMPORT(cuLaunchCooperativeKernel);
 };

@@ -18,28 +18,38 @@ struct LoadedKernels {
   std::array<std::unordered_map<std::string, Kernel>, kMaxDevices> by_gpu;
 };
 
+LoadedKernels& loaded() {
+  static auto& kernels = immortal<LoadedKernels>();
+  return kernels;
+}
+
 thread_local std::uint64_t launches = 0;
 
 }  // namespace
 
-Kernel load_kernel(CudaStream& stream, const std::string& key, const std::function<KernelSource()>& source) {
-  static auto& loaded = immortal<LoadedKernels>();
-  const Gpu& gpu = stream.gpu();
-  auto& kernels = loaded.by_gpu[gpu.ordinal()];
-  {
-    const std::shared_lock lock(loaded.mutex);
-    if (const auto found = kernels.find(key); found != kernels.end()) return found->second;
-  }
-  // No lock is held while compiling, so other threads go on. Two that want one new kernel both compile it.
-  const Cubin cubin = compile_cached(source(), gpu.architecture(), settings().cache_directory);
-  const Current current(gpu);
-  const std::lock_guard lock(loaded.mutex);
+Kernel find_kernel(CudaStream& stream, const std::string& key) {
+  const auto& kernels = loaded().by_gpu[stream.gpu().ordinal()];
+  const std::shared_lock lock(loaded().mutex);
+  const auto found = kernels.find(key);
+  return found == kernels.end() ? nullptr : found->second;
+}
+
+Kernel add_kernel(CudaStream& stream, const std::string& key, const Cubin& cubin) {
+  auto& kernels = loaded().by_gpu[stream.gpu().ordinal()];
+  const Current current(stream.gpu());
+  const std::lock_guard lock(loaded().mutex);
   if (const auto found = kernels.find(key); found != kernels.end()) return found->second;
   CUmodule module = nullptr;
   Kernel kernel = nullptr;
   check(driver().cuModuleLoadData(&module, cubin.image.data()), "loading a kernel");
   check(driver().cuModuleGetFunction(&kernel, module, cubin.symbol.c_str()), "loading a kernel");
   return kernels[key] = kernel;
+}
+
+// No lock is held while compiling, so other threads go on. Two that want one new kernel both compile it.
+Kernel load_kernel(CudaStream& stream, const std::string& key, const std::function<KernelSource()>& source) {
+  if (const Kernel known = find_kernel(stream, key)) return known;
+  return add_kernel(stream, key, compile_cached(source(), stream.gpu().architecture(), settings().cache_directory));
 }
 
 Kernel load_kernel(CudaStream& stream, std::string_view file, const std::string& entry) {
@@ -54,7 +64,8 @@ void Words::add_loop(const Loop& loop, int64_t width) {
   }
 }
 
-void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments, Blocks blocks) {
+void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments, Blocks blocks,
+                 std::size_t shared_bytes) {
   if (grid.x == 0 || grid.y == 0) return;
   if (grid.x > std::numeric_limits<int>::max() || grid.y > std::numeric_limits<std::uint16_t>::max()) {
     fail("launch", "a grid of ", grid.x, " x ", grid.y, " blocks is more than a GPU takes; split the tensor");
@@ -62,8 +73,13 @@ void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, v
   const Current current(stream.gpu());
   stream.maybe_stall();
   ++launches;
+  if (shared_bytes > 0) {
+    check(driver().cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                      static_cast<int>(shared_bytes)),
+          "asking for shared memory");
+  }
   const auto queue = [&](auto call, auto... more) {
-    check(call(kernel, grid.x, grid.y, 1, block.x, block.y, 1, 0, stream.handle(), arguments, more...),
+    check(call(kernel, grid.x, grid.y, 1, block.x, block.y, 1, shared_bytes, stream.handle(), arguments, more...),
           "launching a kernel");
   };
   blocks == Blocks::together ? queue(driver().cuLaunchCooperativeKernel) : queue(driver().cuLaunchKernel, nullptr);

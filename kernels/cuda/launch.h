@@ -18,6 +18,10 @@ namespace ferry::kernels::cuda {
 
 using Kernel = CUfunc_st*;
 
+/// Null unless this process has loaded a kernel under `key`.
+Kernel find_kernel(CudaStream& stream, const std::string& key);
+Kernel add_kernel(CudaStream& stream, const std::string& key, const Cubin& cubin);
+
 /// The kernel that this process knows under `key`. `source` is called only if it is new.
 Kernel load_kernel(CudaStream& stream, const std::string& key, const std::function<KernelSource()>& source);
 
@@ -73,7 +77,7 @@ enum class Blocks { independent, together };
 
 /// An empty grid launches nothing.
 void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments,
-                 Blocks blocks = Blocks::independent);
+                 Blocks blocks = Blocks::independent, std::size_t shared_bytes = 0);
 
 /// Arguments must have the very types that the kernel takes. Pointers go through strict mode's check.
 template <class... Arguments>

@@ -50,7 +50,6 @@ struct Plan {
   }
 
   void launch(CudaStream& stream, Fold fold, double divisor, int64_t grid_splits, int64_t split_stride) const {
-    static constexpr std::array kFolds{"Fold::sum", "Fold::prod", "Fold::min", "Fold::max"};
     cuda::Words parameters;
     body.add_operands(stream, parameters);
     parameters.add_loop(loops.kept, by_columns ? body.width() : 1);
@@ -58,8 +57,8 @@ struct Plan {
     parameters.add(split_stride);
     parameters.add(divisor);
     const auto entry = cuda::instance(
-        "reduce", "Body", kFolds.at(static_cast<std::size_t>(fold)), cuda::index_type({&loops.kept, &loops.reduced}),
-        loops.kept.rank(), loops.reduced.rank(), by_columns, body.width(), unroll, body.fixed(loops.reduced, 0));
+        "reduce", "Body", cuda::spell(fold), cuda::index_type({&loops.kept, &loops.reduced}), loops.kept.rank(),
+        loops.reduced.rank(), by_columns, body.width(), unroll, body.fixed(loops.reduced, 0));
     const auto block = by_columns ? cuda::Extent{kThreads / lanes, lanes} : cuda::Extent{lanes, kThreads / lanes};
     cuda::launch(stream, body.load(stream, "reduce.cuh", entry), {blocks, grid_splits}, block, parameters);
   }

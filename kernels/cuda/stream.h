@@ -10,7 +10,7 @@ namespace cuda {
 class Gpu;
 }
 
-class CudaStream final : public Stream {
+class CudaStream : public Stream {
  public:
   /// An urgent stream's blocks are scheduled ahead of the others'.
   CudaStream(cuda::Gpu& gpu, bool urgent);

@@ -9,58 +9,30 @@
 #include "kernels/disk_cache.h"
 #include "kernels/fail.h"
 #include "kernels/settings.h"
+#include "kernels/timeline.h"
 
 namespace ferry::kernels::cuda {
 namespace {
 
 constexpr int kRounds = 3, kRepeats = 3;
-constexpr float kHopeless = 1.3F;  // times the best so far: such a candidate sits out the later rounds
-constexpr float kMargin = 0.98F;   // a lower rank must be quicker by more than the noise
+constexpr double kHopeless = 1.3;  // times the best so far: such a candidate sits out the later rounds
+constexpr double kMargin = 0.98;   // a lower rank must be quicker by more than the noise
 
-class Stopwatch {
- public:
-  explicit Stopwatch(CudaStream& stream) : stream_(stream) {}
-
-  template <class Work>
-  float milliseconds(const Work& work) {
-    stream_.stall(150);  // the host gets ahead, so that its own time is not counted
-    record(start_);
-    for (int i = 0; i < kRepeats; ++i) work();
-    record(stop_);
-    float elapsed = 0;
-    check(driver().cuEventSynchronize(stop_.get()), "timing a kernel");
-    check(cuEventElapsedTime(&elapsed, start_.get(), stop_.get()), "timing a kernel");
-    return elapsed;
-  }
-
- private:
-  using TimedEvent = std::unique_ptr<CUevent_st, decltype(&::cuEventDestroy)>;
-
-  TimedEvent make_event() const {
-    CUevent event = nullptr;
-    check(driver().cuEventCreate(&event, CU_EVENT_DEFAULT), "making an event");
-    return {event, cuEventDestroy};
-  }
-
-  void record(const TimedEvent& event) {
-    check(driver().cuEventRecord(event.get(), stream_.handle()), "recording an event");
-  }
-
-  const Library& library = driver().library;
-  FERRY_IMPORT(cuEventElapsedTime);
-  FERRY_IMPORT(cuEventDestroy);
-  CudaStream& stream_;
-  TimedEvent start_ = make_event(), stop_ = make_event();
-};
+double microseconds_of(CudaStream& stream, const Candidates& candidates, std::size_t rank) {
+  const std::unique_ptr<Timeline> timeline = start_timeline(stream, kRepeats);
+  timeline->mark();
+  for (int i = 0; i < kRepeats; ++i) candidates.run(rank);
+  timeline->mark();
+  return timeline->microseconds().back();
+}
 
 /// Candidates take turns, so that a change in the GPU's clock does not favour one.
 std::size_t race(CudaStream& stream, const Candidates& candidates, const std::vector<std::size_t>& ranks) {
-  Stopwatch stopwatch(stream);
-  std::vector<float> times(ranks.size(), std::numeric_limits<float>::infinity());
+  std::vector<double> times(ranks.size(), std::numeric_limits<double>::infinity());
   for (int round = 0; round < kRounds; ++round) {
-    const float limit = kHopeless * *std::min_element(times.begin(), times.end());
+    const double limit = kHopeless * *std::min_element(times.begin(), times.end());
     for (std::size_t i = 0; i < ranks.size(); ++i) {
-      if (times[i] <= limit) times[i] = std::min(times[i], stopwatch.milliseconds([&] { candidates.run(ranks[i]); }));
+      if (times[i] <= limit) times[i] = std::min(times[i], microseconds_of(stream, candidates, ranks[i]));
     }
   }
   std::size_t best = 0;

@@ -18,7 +18,7 @@ using comm::Placement;
 struct Place {
   Device device;
   std::optional<Group> group = {};
-  bool fully_sharded = false;
+  bool fully_sharded = false, compiled = false;
 
   void operator()(nn::Module& model) const {
     model.to(f64);
@@ -37,12 +37,15 @@ StateDict train(nn::Module& model, const Place& place, int steps, const std::fun
   place(model);
   // Where a true gradient is zero, as that of a bias before a batch norm, a tiny eps would blow rounding up to a step.
   optim::AdamW optimizer(model.parameters(), {.lr = 3e-3, .eps = 1e-4});
-  for (int step = 0; step < steps; ++step) {
+  const auto step = [&] {
     optimizer.zero_grad();
     loss().backward();
     clip_grad_norm_(model.parameters(), 1);
     optimizer.step();
-  }
+  };
+  const auto fast_step = compile(step);
+  for (int i = 0; i < steps; ++i) place.compiled ? fast_step() : step();
+  CHECK(fast_step.traces() == (place.compiled ? 1 : 0));
   return model.state_dict();
 }
 
@@ -190,6 +193,35 @@ GROUP_TEST("a DCGAN trains as on one device", "[shard][models]") { check_model(d
 GROUP_TEST("an LSTM whose batch is dim 1 trains as on one device", "[shard][models]") { check_model(lstm, group); }
 GROUP_TEST("a UNet trains as on one device", "[shard][models]") { check_model(unet, group); }
 GROUP_TEST("GPT-2 trains as on one device", "[shard][models]") { check_model(gpt, group); }
+
+GROUP_TEST("compiled steps train as eager ones do on one device", "[compile][models]") {
+  // A GPU compiles kernels for each shape, and ranks that share one are slow, so only CPUs take every model each way.
+  const bool on_cpus = group.devices().front().is_cpu();
+  for (const Run run : on_cpus ? std::vector{mlp, resnet, dcgan, lstm, unet, gpt} : std::vector{mlp, gpt}) {
+    const StateDict wanted = seeded(run, {cpu()}, 3);
+    check_states(seeded(run, {group, group, false, true}, 3), wanted);
+    if (on_cpus || run == mlp) check_states(seeded(run, {group, group, true, true}, 3), wanted);
+  }
+}
+
+PROCESS_TEST("when one process must trace again, all do", "[compile]") {
+  const auto step = compile([&](const Tensor& x) { return comm::all_gather({x * 2}, group, 0)[0]; });
+  for (const int length : {1, 1, 1, 3, 3, 3, 1}) {
+    const Tensor x = ones({group.ranks()[0] == 0 ? length : 1}, {.device = group.devices()[0]});
+    CHECK(holds(step(x), std::vector<double>(length + group.size() - 1, 2)));
+  }
+  CHECK(step.traces() == (group.size() > 1 ? 3 : 2));
+}
+
+#define COMPILED_MODEL_TEST(name, run)                                                \
+  DEVICE_TEST(name " trains compiled as it does eager", "[compile][models]") {        \
+    check_states(seeded(run, {device, {}, false, true}, 4), seeded(run, {cpu()}, 4)); \
+  }
+COMPILED_MODEL_TEST("a ResNet", resnet)
+COMPILED_MODEL_TEST("a DCGAN", dcgan)
+COMPILED_MODEL_TEST("an LSTM", lstm)
+COMPILED_MODEL_TEST("a UNet", unet)
+COMPILED_MODEL_TEST("GPT-2", gpt)
 
 TEST_CASE("each gradient is reduced once, tied or not, in buckets while backward goes on", "[shard]") {
   const Group group({cpu(0), cpu(1)});

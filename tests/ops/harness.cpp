@@ -1,4 +1,4 @@
-// The checks that every row of the op table goes through. Each row becomes one CPU and one GPU test case.
+// The checks that every row of the op table goes through. Each row has CPU and GPU cases, eager and compiled.
 #include <algorithm>
 #include <catch2/interfaces/catch_interfaces_testcase.hpp>
 #include <deque>
@@ -65,6 +65,22 @@ void check_against_reference(const Row& row, const Device& device) {
   }
 }
 
+/// On a GPU each sample has kernels of its own to compile, so it takes fewer.
+void check_compiled(const Row& row, const Device& device) {
+  std::vector<Sample> samples = row.samples;
+  samples.insert(samples.end(), row.edges.begin(), row.edges.end());
+  for (std::size_t sample = 0; sample < samples.size(); ++sample) {
+    std::vector<DType> dtypes{f32};
+    if (sample == 0 && device.is_cpu()) dtypes.insert(dtypes.end(), {f64, bf16, row.integers ? i32 : f16});
+    for (const DType dtype : dtypes) {
+      CAPTURE(sample, dtype);
+      const List inputs = make_inputs(samples[sample], dtype);
+      const Outcome eager = run_row(row, samples[sample], inputs, dtype, device);
+      check_same(run_compiled(row, samples[sample], inputs, dtype, device, eager.weights), eager, tolerance_of(dtype));
+    }
+  }
+}
+
 void check_gradients(const Row& row) {
   for (const Sample& sample : row.samples) {
     const List inputs = make_inputs(sample, f64);
@@ -80,11 +96,12 @@ void check_gradients(const Row& row) {
 }
 
 struct RowCase final : Catch::ITestInvoker {
-  RowCase(std::size_t row, bool on_gpu) : row(row), on_gpu(on_gpu) {}
+  RowCase(std::size_t row, bool on_gpu, bool compiled) : row(row), on_gpu(on_gpu), compiled(compiled) {}
   std::size_t row;
-  bool on_gpu;
+  bool on_gpu, compiled;
 
   void invoke() const override {
+    if (compiled) return check_compiled(rows()[row], on_gpu ? gpu_devices()[0] : cpu());
     check_against_reference(rows()[row], on_gpu ? gpu_devices()[0] : cpu());
     if (!on_gpu) check_gradients(rows()[row]);
   }
@@ -108,10 +125,12 @@ std::set<std::string> ops_declared_in(const std::filesystem::path& header) {
 AddRows::AddRows(const std::vector<Row>& added) {
   static std::deque<std::string> names;  // Catch2 keeps only references
   for (const Row& row : added) {
-    for (const bool on_gpu : {false, true}) {
-      const std::string& name = names.emplace_back("op " + row.name + (on_gpu ? " (GPU)" : " (CPU)"));
-      const Catch::AutoReg registered(Catch::Detail::make_unique<RowCase>(rows().size(), on_gpu),
-                                      CATCH_INTERNAL_LINEINFO, {}, {name, on_gpu ? "[ops][gpu]" : "[ops]"});
+    for (const char* tags : {"[ops]", "[ops][gpu]", "[compile]", "[compile][gpu]"}) {
+      const bool on_gpu = std::string_view(tags).ends_with("[gpu]"), compiled = tags[1] == 'c';
+      const std::string& name =
+          names.emplace_back((compiled ? "compiled op " : "op ") + row.name + (on_gpu ? " (GPU)" : " (CPU)"));
+      const Catch::AutoReg registered(Catch::Detail::make_unique<RowCase>(rows().size(), on_gpu, compiled),
+                                      CATCH_INTERNAL_LINEINFO, {}, {name, tags});
     }
     rows().push_back(row);
   }

@@ -15,6 +15,34 @@ Tensor with_strides(const Tensor& x) {
   return view.copy_(x).detach();
 }
 
+List place(const Sample& sample, const List& inputs, DType dtype, const Device& device) {
+  List placed;
+  for (std::size_t i = 0; i < inputs.size(); ++i)
+    placed.push_back(inputs[i].to(sample[i].dtype.value_or(dtype)).to(device).clone());
+  return placed;
+}
+
+List make_leaves(const Sample& sample, const List& placed) {
+  List leaves;
+  for (std::size_t i = 0; i < placed.size(); ++i) {
+    if (is_floating(placed[i].dtype()) && !sample[i].constant) leaves.push_back(placed[i].requires_grad_());
+  }
+  return leaves;
+}
+
+List gradients_of(const List& outputs, const List& all_weights, const List& leaves) {
+  List recorded, weights;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].requires_grad()) continue;
+    recorded.push_back(outputs[i]);
+    weights.push_back(all_weights[i].to(outputs[i].dtype()).to(outputs[i].device()));
+  }
+  List found =
+      recorded.empty() ? List(leaves.size()) : grad(recorded, leaves, {.grad_outputs = weights, .allow_unused = true});
+  for (std::size_t i = 0; i < leaves.size(); ++i) found[i] = found[i].defined() ? found[i] : zeros_like(leaves[i]);
+  return found;
+}
+
 }  // namespace
 
 List make_inputs(const Sample& sample, DType dtype) {
@@ -32,29 +60,33 @@ List make_inputs(const Sample& sample, DType dtype) {
 
 Outcome run_row(const Row& row, const Sample& sample, const List& inputs, DType dtype, const Device& device,
                 bool strided, const List& parameters) {
-  List placed, leaves;
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Tensor input = inputs[i].to(sample[i].dtype.value_or(dtype)).to(device).clone();
-    placed.push_back(strided ? with_strides(input) : input);
-    if (is_floating(input.dtype()) && !sample[i].constant) leaves.push_back(placed.back().requires_grad_());
-  }
+  List placed = place(sample, inputs, dtype, device);
+  for (Tensor& input : placed) input = strided ? with_strides(input) : input;
+  List leaves = make_leaves(sample, placed);
   leaves.insert(leaves.end(), parameters.begin(), parameters.end());
   manual_seed(11);
   Outcome outcome{row.run(placed), {}, {}};
 
+  // Eighths are exact in every floating dtype.
   Generator generator{.seed = 13};
-  List recorded, weights;
-  for (const Tensor& output : outcome.outputs) {
-    // Eighths are exact in every floating dtype.
+  for (const Tensor& output : outcome.outputs)
     outcome.weights.push_back(randint(-8, 9, output.shape(), {f64}, generator) / 8);
-    if (!output.requires_grad()) continue;
-    recorded.push_back(output);
-    weights.push_back(outcome.weights.back().to(output.dtype()).to(output.device()));
+  outcome.gradients = gradients_of(outcome.outputs, outcome.weights, leaves);
+  return outcome;
+}
+
+Outcome run_compiled(const Row& row, const Sample& sample, const List& inputs, DType dtype, const Device& device,
+                     const List& weights) {
+  const auto step = compile([&](const List& placed) {
+    const List leaves = make_leaves(sample, placed), outputs = row.run(placed);
+    return std::pair(outputs, gradients_of(outputs, weights, leaves));
+  });
+  Outcome outcome;
+  for (const int seed : {1, 2, 11}) {
+    manual_seed(seed);
+    std::tie(outcome.outputs, outcome.gradients) = step(place(sample, inputs, dtype, device));
   }
-  const List found =
-      recorded.empty() ? List(leaves.size()) : grad(recorded, leaves, {.grad_outputs = weights, .allow_unused = true});
-  for (std::size_t i = 0; i < leaves.size(); ++i)
-    outcome.gradients.push_back(found[i].defined() ? found[i] : zeros_like(leaves[i]));
+  CHECK(step.traces() == 1);
   return outcome;
 }
 

@@ -70,6 +70,10 @@ struct Outcome {
 Outcome run_row(const Row& row, const Sample& sample, const List& inputs, DType dtype, const Device& device,
                 bool strided = false, const List& parameters = {});
 
+/// Likewise, as a compiled step's third call. `weights` are those of an outcome of `run_row`.
+Outcome run_compiled(const Row& row, const Sample& sample, const List& inputs, DType dtype, const Device& device,
+                     const List& weights);
+
 }  // namespace ferry::testing
 
 /// A row's function: an expression in the inputs `x[0]`, `x[1]`, ... that gives a tensor or a vector of them.

@@ -22,6 +22,15 @@ void load(const T* from, W* to) {
 
 template <int V, class T, class W>
 void store(T* to, const W* from) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, bf16> && kSame<W, f32> && V % 2 == 0) {
+    Pack<u32, V / 2> pairs;
+#pragma unroll
+    for (int v = 0; v < V; v += 2) pairs.at[v / 2] = to_bf16_pair(from[v], from[v + 1]);
+    *reinterpret_cast<Pack<u32, V / 2>*>(to) = pairs;
+    return;
+  }
+#endif
   Pack<T, V> pack;
 #pragma unroll
   for (int v = 0; v < V; ++v) pack.at[v] = convert<T>(from[v]);

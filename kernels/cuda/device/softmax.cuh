@@ -11,7 +11,7 @@ namespace ferry::device {
 /// The hardware's exponential is exact enough for results that are rounded to a half type.
 template <class T>
 Wide<T> exp_for(Wide<T> x) {
-  if constexpr (kHalf<T>) return __expf(x);
+  if constexpr (kHalf<T>) return quick_exp(x);
   return scalar::exp(x);
 }
 

@@ -5,6 +5,7 @@
 #include <ferry/autograd.h>
 #include <ferry/checkpoint.h>
 #include <ferry/comm.h>
+#include <ferry/compile.h>
 #include <ferry/conv.h>
 #include <ferry/create.h>
 #include <ferry/data.h>

@@ -1,0 +1,67 @@
+// The memory that the programs of one compiled step take turns in.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engine/compile/program.h"
+
+namespace ferry::compiler {
+
+class Arena {
+ public:
+  Arena() = default;
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  ~Arena();
+
+  /// Ends all loans. What is still held, such as a gradient, moves to memory of its own.
+  void vacate();
+
+  /// Grows a vacant arena to hold the program's blocks.
+  void reserve(const Program& program);
+
+  /// Counts the times that it has moved.
+  std::uint64_t epoch() const { return epoch_; }
+
+  void* address(const Block& block) const;
+  std::shared_ptr<Storage> lend(const Block& block);
+
+ private:
+  struct Part {
+    Device device;
+    std::shared_ptr<Storage> memory;
+  };
+
+  const std::shared_ptr<Storage>& memory_on(const Device& device) const;
+
+  std::vector<Part> parts_;
+  std::vector<std::shared_ptr<Storage>> loans_;
+  std::uint64_t epoch_ = 0;
+};
+
+/// The blocks of a program as tensors, for one call.
+class Frame {
+ public:
+  Frame(const Program& program, Arena& arena) : program_(program), arena_(arena), storages_(program.blocks.size()) {}
+
+  Arena& arena() const { return arena_; }
+  const Block& block(int number) const { return program_.blocks[number]; }
+
+  void capture(int block, std::shared_ptr<Storage> storage) { storages_[block] = std::move(storage); }
+
+  /// Null for a block of the arena that has not been made a tensor.
+  Storage* storage(int block) const { return storages_[block].get(); }
+
+  Tensor tensor(const View& view);
+
+  /// Vacates the arena and lets it grow, after the program's blocks have been placed anew.
+  void settle();
+
+ private:
+  const Program& program_;
+  Arena& arena_;
+  std::vector<std::shared_ptr<Storage>> storages_;
+};
+
+}  // namespace ferry::compiler

@@ -1,0 +1,109 @@
+// All that ties a program to the world outside it: what must hold for a replay to be right, what goes in before it,
+// and what it leaves behind.
+#pragma once
+
+#include <ferry/random.h>
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/compile/arena.h"
+#include "engine/joint.h"
+#include "engine/sharded.h"
+#include "engine/tape.h"
+
+namespace ferry::compiler {
+
+/// A tensor that enters or leaves the program.
+struct Slot {
+  Layout layout = {};
+  DType dtype = f32;
+  Device device = {};
+  Distribution distribution = {};
+  std::vector<View> pieces = {};  // none for an undefined tensor
+
+  /// Whether `tensor` has this form, apart from where and with what gaps it lies in memory.
+  bool fits(const Tensor& tensor) const;
+
+  /// In the arena's memory.
+  Tensor borrow(Frame& frame) const;
+
+  /// In memory of its own.
+  Tensor copy_out(Frame& frame) const;
+};
+
+/// A tensor whose memory changes from call to call, so that the program works on a copy.
+struct Input {
+  Slot before;
+  std::optional<Slot> after = {};  // if the step writes it
+};
+
+/// Memory that the step reaches without being given it, such as a parameter's.
+struct Capture {
+  int block;
+  std::weak_ptr<Storage> storage;
+  std::shared_ptr<Storage> owned;  // a constant that was made in the step has no other owner
+  std::uint32_t generation;
+  bool written;
+};
+
+/// A module's training mode, or whether a leaf is frozen.
+struct Flag {
+  std::weak_ptr<bool> flag;
+  std::optional<bool> needed, left;
+};
+
+struct LeafUse {
+  std::weak_ptr<Node> node;
+  std::vector<std::weak_ptr<const Hook>> hooks = {};
+  std::optional<Input> gradient = {};  // if the step reads the one that it finds
+  std::optional<Slot> replacement = {};
+};
+
+struct GeneratorUse {
+  Generator* generator;  // null for the calling thread's default
+  std::uint64_t draws = 0;
+};
+
+class Boundary {
+ public:
+  /// Marks the arguments and results that are better used where they lie than copied.
+  void choose_direct(Program& program) const;
+
+  /// Whether the program can never be replayed again.
+  bool is_stale() const;
+
+  /// Whether a replay with these arguments does what the step would.
+  bool admits(const std::vector<Tensor>& given) const;
+
+  /// Gives the frame the captured and direct memory, and lets go of the gradients that will be replaced. Returns the
+  /// tensors of the inputs: the arguments, and then the gradients that are read.
+  std::vector<Tensor> begin(Frame& frame, const std::vector<Tensor>& given) const;
+
+  void copy_in(Frame& frame, const Program& program, const std::vector<Tensor>& inputs) const;
+
+  /// Leaves the step's effects, and returns its results.
+  std::vector<Tensor> finish(Frame& frame, const std::vector<Tensor>& inputs) const;
+
+  std::vector<std::optional<Input>> arguments;  // none for one that is captured
+  std::vector<Slot> results;
+  std::unordered_map<const Storage*, Capture> captures;
+  std::vector<std::weak_ptr<Storage>> written;  // sharded tensors' too, which have no block
+  std::vector<Flag> flags;
+  std::vector<LeafUse> leaves;
+  std::vector<GeneratorUse> generators;  // one for each of the program's streams
+  std::shared_ptr<const Peers> peers;    // the processes that traced it together, if any
+
+ private:
+  template <class Visit>
+  void for_each_input(const std::vector<Tensor>& inputs, const Visit& visit) const;
+
+  void check_apart(const std::vector<Tensor>& inputs) const;
+};
+
+/// A tensor that gets a gradient cannot be stood in for, so the step is traced for that very one.
+bool is_captured_argument(const Tensor& argument);
+
+}  // namespace ferry::compiler

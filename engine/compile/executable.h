@@ -1,0 +1,51 @@
+// Runs a program. The first call launches its steps one by one, which loads and tunes their kernels. From the second
+// on, each stretch of a GPU's steps is a CUDA graph. Transfers and collectives run between the graphs, as in eager
+// code, so one thread can drive several GPUs and no graph outlives a communicator.
+#pragma once
+
+#include <ferry/compile.h>
+
+#include "engine/compile/arena.h"
+#include "kernels/cuda/graph.h"
+
+namespace ferry::compiler {
+
+class Executable {
+ public:
+  explicit Executable(Program program);
+
+  const Program& program() const { return program_; }
+
+  /// Makes room in the frame's arena, and records the graphs if that is due. The frame holds the captured blocks.
+  void prepare(Frame& frame);
+
+  /// With a `profile`, the steps run one at a time and are timed.
+  void run(Frame& frame, Profile* profile);
+
+ private:
+  /// One step that cannot be in a graph, or the steps of one device up to the next such.
+  struct Segment {
+    Device device;
+    std::vector<int> steps = {};
+    std::vector<std::pair<int, Use>> awaited = {};  // the blocks whose use on other streams must end first
+    std::unique_ptr<const kernels::Graph> graph = {};
+  };
+
+  void build_kernels();
+  bool stands_alone(const Step& step) const;
+  void cut_segments();
+  void bind(Frame& frame);
+  bool needs_graph(const Segment& segment) const;
+  std::vector<kernels::GraphTask> tasks_of(const Segment& segment, Frame& frame) const;
+  void add_scratch(Frame& frame);
+  void launch(int position, Frame& frame, kernels::Stream& stream) const;
+
+  Program program_;
+  kernels::FusedKernels kernels_;  // for each step; null for a primitive
+  std::vector<Segment> segments_;
+  std::vector<void*> addresses_;
+  std::optional<std::uint64_t> bound_epoch_;
+  bool has_branches_ = program_.has_branches(), has_run_ = false, has_scratch_ = false;
+};
+
+}  // namespace ferry::compiler

@@ -1,0 +1,54 @@
+// A launch takes about two microseconds however little it does, so small fusions share one.
+#include <algorithm>
+
+#include "engine/compile/passes/merging.h"
+#include "engine/compile/passes/passes.h"
+
+namespace ferry::compiler {
+namespace {
+
+std::size_t operands_of(const Step& step) {
+  const Touches touches = step.touches();
+  return touches.reads.size() + touches.writes.size();
+}
+
+/// The time to compile a kernel grows with its parts, and its parameter holds only so many addresses.
+std::optional<kernels::Bundle> joined(const Step& earlier, const Step& later, std::size_t most_parts) {
+  constexpr std::size_t kMostOperands = 500;
+  if (earlier.fusions.size() + later.fusions.size() > most_parts ||
+      operands_of(earlier) + operands_of(later) > kMostOperands) {
+    return std::nullopt;
+  }
+  kernels::Bundle parts = earlier.fusions;
+  parts.insert(parts.end(), later.fusions.begin(), later.fusions.end());
+  return parts;
+}
+
+}  // namespace
+
+void bundle_tiny(Program& program) {
+  const auto is_tiny = [](const Step& step) { return step.fusions.front().count <= kernels::kTinyFusion; };
+  merge_steps(program, [&](const Step& earlier, const Step& later) {
+    const bool chained = is_tiny(earlier) && is_tiny(later) && earlier.touches().conflicts(later.touches());
+    return chained ? joined(earlier, later, 32) : std::nullopt;
+  });
+}
+
+void batch_small(Program& program) {
+  if (program.has_branches()) return;
+  const auto is_small = [](const Step& step) {
+    constexpr std::size_t kMostBytes = std::size_t{16} << 20;
+    return std::all_of(step.fusions.begin(), step.fusions.end(),
+                       [](const Fusion& part) {
+                         return part.bytes() <= kMostBytes && part.columns <= kernels::kLongestBatchedRow &&
+                                !part.folds_columns();
+                       }) &&
+           !is_chain(step.fusions);
+  };
+  merge_steps(program, [&](const Step& earlier, const Step& later) {
+    const bool apart = is_small(earlier) && is_small(later) && !earlier.touches().conflicts(later.touches());
+    return apart ? joined(earlier, later, 16) : std::nullopt;
+  });
+}
+
+}  // namespace ferry::compiler

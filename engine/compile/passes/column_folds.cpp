@@ -1,0 +1,43 @@
+// Each block of threads stores its share of every column's fold. The kernel that finishes them sees a column's shares
+// as a row, so what follows from the results, such as a bias's update, fuses with it.
+#include "engine/compile/passes/passes.h"
+
+namespace ferry::compiler {
+namespace {
+
+Fusion finishing(Program& program, Fusion& fusion, const Device& device) {
+  using Kind = Fusion::Value::Kind;
+  const int64_t columns = fusion.columns, shares = fusion.chunks;
+  Fusion finish{fusion.compute, columns * shares, shares};
+  for (Fusion::Store& store : fusion.stores) {
+    if (!store.fold) continue;
+    const int block = program.add_block(finish.count * itemsize(fusion.compute), device);
+    const Region by_column{block, fusion.compute, 0, Walk().then(shares, columns).then(columns, 1)};
+    int total = finish.add({.kind = Kind::load, .region = by_column});
+    total = finish.add({.kind = Kind::fold, .instruction = {.arguments = {total}}, .fold = *store.fold});
+    if (store.divisor != 1) total = finish.call(kernels::Function::div, {total, finish.constant(store.divisor)});
+
+    Region results = store.region;
+    results.walk = Walk().then(shares, 0).then(store.region.walk.cut(columns).first);
+    finish.stores.push_back({results, finish.rounded(total, results.dtype)});
+    store.region = {block, fusion.compute, 0, Walk().then(columns, 1).then(fusion.count / columns, 0)};
+    store.divisor = 1;
+  }
+  return finish;
+}
+
+}  // namespace
+
+void split_column_folds(Program& program) {
+  for (Step& original : std::exchange(program.steps, {})) {
+    Step& step = program.steps.emplace_back(std::move(original));
+    Fusion* fusion = step.fusion();
+    if (fusion == nullptr || !fusion->folds_columns()) continue;
+    fusion->chunks =
+        kernels::dispatch(backend_of(step.device).compute(), [&](auto& on) { return best_chunks(on, *fusion); });
+    if (fusion->chunks > 1)
+      program.steps.push_back({"finish", step.device, {finishing(program, *fusion, step.device)}});
+  }
+}
+
+}  // namespace ferry::compiler

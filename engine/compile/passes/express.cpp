@@ -1,0 +1,214 @@
+// A formula's elements are numbered in memory order, so that a producer and its consumer agree on the numbers. A
+// reduction puts its folded dims on the inside, as rows, unless that would break up long contiguous runs.
+#include <algorithm>
+
+#include "engine/compile/passes/passes.h"
+#include "engine/formula_op.h"
+
+namespace ferry::compiler {
+namespace {
+
+using kernels::Buffer;
+using kernels::Source;
+using Kind = Fusion::Value::Kind;
+
+/// A row is folded by one block of threads, so fewer long rows than this are cut up.
+constexpr int64_t kEnoughRows = 256;
+
+Buffer buffer_like(const View& view) { return {nullptr, view.dtype, view.layout.shape, view.layout.strides}; }
+
+/// A length that cuts the rows of `fusion` into equal pieces that fit in registers, or 0.
+int64_t piece_of_row(Fusion fusion) {
+  const int64_t whole = fusion.columns;
+  for (fusion.columns = kernels::kLongestHeldRow; fusion.columns >= 128; --fusion.columns) {
+    if (whole % fusion.columns == 0 && fusion.sizes()) return fusion.columns;
+  }
+  return 0;
+}
+
+/// Joins a sum with a product that it adds. Left to the compiler, the choice would depend on the kernel around them.
+Fusion::Value contracted(const Fusion& fusion, Fusion::Value value) {
+  if (value.instruction.function != kernels::Function::add) return value;
+  const std::array<int, 3> terms = value.instruction.arguments;
+  for (const int term : {0, 1}) {
+    const kernels::Instruction& product = fusion.values[terms[term]].instruction;
+    if (product.function != kernels::Function::mul) continue;
+    value.instruction = {kernels::Function::multiply_add,
+                         {product.arguments[0], product.arguments[1], terms[1 - term]}};
+  }
+  return value;
+}
+
+class Expression {
+ public:
+  Expression(Program& program, const Step& step, const FormulaOp& op) : program_(program), step_(step), op_(op) {
+    for (const View& output : step.outputs) {
+      buffers_.push_back(op.reduction ? kernels::dense_buffer(nullptr, output.dtype, op.reduction->dims.kept)
+                                      : buffer_like(output));
+    }
+    for (const FormulaOp::Slot& slot : op.slots) {
+      const Source* source = slot.value.source();
+      buffers_.push_back(slot.input >= 0 ? buffer_like(step.inputs[slot.input]) : source ? source->buffer : Buffer());
+    }
+    choose_order();
+  }
+
+  /// Nothing if the formula's own kernel should stay.
+  std::vector<Fusion> fusions() {
+    if (kernels::numel(op_.shape) == 0 || !has_exact_numbers()) return {};
+    Fusion fusion{op_.compute, kernels::numel(op_.shape), columns_};
+    const std::vector<int> results = add_math(fusion);
+    const double divisor = op_.reduction ? op_.reduction->divisor : 1;
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const View& output = step_.outputs[i];
+      fusion.stores.push_back({{output.block, output.dtype, output.layout.offset, walk_of(buffers_[i])}, results[i]});
+      if (folds_columns_) {
+        fusion.stores[i].fold = op_.reduction->fold;
+        fusion.stores[i].divisor = divisor;
+      }
+    }
+    if (folds_columns_) return {fusion};
+    if (is_large_transpose(fusion)) return {};
+
+    std::vector<Fusion> all{fusion};
+    while (all.back().columns > kernels::kLongestHeldRow && all.back().count / all.back().columns < kEnoughRows) {
+      const int64_t piece = piece_of_row(all.back());
+      if (piece == 0) break;
+      all.push_back(fold_pieces(all.back(), piece));
+    }
+    const auto is_random = [](const Fusion::Value& value) { return value.has_region() && value.kind > Kind::index; };
+    const bool one_block = all.back().columns > 16 * kernels::kLongestHeldRow && fusion.count / columns_ < kEnoughRows;
+    if (one_block && std::none_of(fusion.values.begin(), fusion.values.end(), is_random)) return {};
+    for (Fusion::Store& store : all.back().stores) finish(all.back(), store, divisor);
+    return all;
+  }
+
+ private:
+  void choose_order() {
+    kernels::BufferList deciding;
+    for (std::size_t i = op_.reduction ? step_.outputs.size() : 0; i < buffers_.size(); ++i)
+      deciding.push_back(&buffers_[i]);
+    order_ = kernels::memory_order(op_.shape, deciding);
+    if (!op_.reduction || op_.reduction->dims.count <= 1 || order_.empty()) return;
+
+    const auto is_kept = [&](int64_t dim) { return op_.reduction->dims.kept[dim] != 1; };
+    const int64_t count = kernels::numel(op_.shape), terms = op_.reduction->dims.count;
+    folds_columns_ = is_kept(order_.front()) && count > kernels::kTinyFusion;
+    std::stable_partition(order_.begin(), order_.end(), [&](int64_t dim) { return is_kept(dim) == folds_columns_; });
+    columns_ = folds_columns_ ? count / terms : terms;
+  }
+
+  Walk walk_of(const Buffer& buffer) const {
+    Walk walk;
+    for (const int64_t dim : order_) walk.then(op_.shape[dim], broadcast_stride(buffer, op_.shape.size(), dim));
+    return walk;
+  }
+
+  /// A fusion's constants are doubles.
+  bool has_exact_numbers() const {
+    constexpr int64_t kLargest = int64_t{1} << 53;
+    return op_.compute != i64 || std::all_of(op_.slots.begin(), op_.slots.end(), [](const FormulaOp::Slot& slot) {
+             const int64_t number = slot.value.number().whole();
+             return number >= -kLargest && number <= kLargest;
+           });
+  }
+
+  /// Those have a kernel that goes through shared memory.
+  bool is_large_transpose(const Fusion& fusion) const {
+    if (!op_.body->program.is_copy() || op_.reduction || fusion.count < 16 * kernels::kTinyFusion) return false;
+    const auto& legs = fusion.values[0].region.walk.legs();
+    const auto is_line = [](const Walk::Leg& leg) { return leg.step == 1 && leg.size >= 16; };
+    return fusion.values[0].kind == Kind::load && legs[0].size >= 16 &&
+           std::any_of(legs.begin() + 1, legs.end(), is_line);
+  }
+
+  Fusion::Value generated(const Source& source, const Walk& walk) {
+    Fusion::Value value{.kind = Kind::index, .region = {-1, i64, source.first, walk}};
+    if (source.kind == Source::Kind::index) return value;
+    const auto drew = [&](const RandomStream& stream) { return stream.seed == source.seed; };
+    const auto stream = std::find_if(program_.streams.begin(), program_.streams.end(), drew);
+    if (stream == program_.streams.end())
+      fail(step_.name, "its random numbers were drawn before the compiled step began");
+    const auto is_here = [&](int block) { return program_.blocks[block].device == step_.device; };
+    if (std::none_of(stream->blocks.begin(), stream->blocks.end(), is_here)) {
+      stream->blocks.push_back(program_.add_block(2 * sizeof(std::uint64_t), step_.device));
+      program_.blocks.back().given = true;
+    }
+    value.kind = source.kind == Source::Kind::normal ? Kind::normal : Kind::uniform;
+    value.region.block = *std::find_if(stream->blocks.begin(), stream->blocks.end(), is_here);
+    value.draw = source.draw - stream->counter;
+    return value;
+  }
+
+  int add_argument(Fusion& fusion, const FormulaOp::Slot& slot, const Walk& walk) {
+    if (slot.input >= 0) {
+      const View& input = step_.inputs[slot.input];
+      return fusion.add({.kind = Kind::load, .region = {input.block, input.dtype, input.layout.offset, walk}});
+    }
+    if (slot.value.source() != nullptr) return fusion.add(generated(*slot.value.source(), walk));
+    const Scalar number = slot.value.number();
+    return fusion.constant(op_.compute == i64 ? static_cast<double>(number.whole()) : number.real());
+  }
+
+  std::vector<int> add_math(Fusion& fusion) {
+    std::vector<int> numbers, results;
+    for (const FormulaOp::Slot& slot : op_.slots) {
+      numbers.push_back(add_argument(fusion, slot, walk_of(buffers_[step_.outputs.size() + numbers.size()])));
+    }
+    for (const kernels::Instruction& instruction : op_.body->program.code()) {
+      Fusion::Value value{.instruction = instruction};
+      for (int& argument : value.arguments()) argument = numbers[argument];
+      numbers.push_back(fusion.add(contracted(fusion, value)));
+    }
+    for (const int result : op_.body->program.results()) results.push_back(numbers[result]);
+    return results;
+  }
+
+  int fold_row(Fusion& fusion, int value) const {
+    return fusion.add({.kind = Kind::fold, .instruction = {.arguments = {value}}, .fold = op_.reduction->fold});
+  }
+
+  /// Makes `first` fold pieces of its rows, and returns the fusion whose rows are those results.
+  Fusion fold_pieces(Fusion& first, int64_t piece) {
+    Fusion second{first.compute, first.count / piece, first.columns / piece};
+    first.columns = piece;
+    for (Fusion::Store& store : first.stores) {
+      const int block = program_.add_block(second.count * itemsize(first.compute), step_.device);
+      const Region partial{block, first.compute, 0, Walk().then(second.count, 1)};
+      store.region.walk = store.region.walk.cut(piece).second;
+      second.stores.push_back({store.region, second.add({.kind = Kind::load, .region = partial})});
+      store = {{block, first.compute, 0, Walk().then(piece, 0).then(partial.walk)}, fold_row(first, store.value)};
+    }
+    return second;
+  }
+
+  void finish(Fusion& fusion, Fusion::Store& store, double divisor) const {
+    if (fusion.columns > 0) store.value = fold_row(fusion, store.value);
+    if (divisor != 1) store.value = fusion.call(kernels::Function::div, {store.value, fusion.constant(divisor)});
+    store.value = fusion.rounded(store.value, store.region.dtype);
+  }
+
+  Program& program_;
+  const Step& step_;
+  const FormulaOp& op_;
+  std::vector<Buffer> buffers_;  // the outputs, then the arguments
+  Shape order_;                  // the dims, the innermost first
+  int64_t columns_ = 0;
+  bool folds_columns_ = false;
+};
+
+}  // namespace
+
+void express_formulas(Program& program) {
+  for (Step& step : std::exchange(program.steps, {})) {
+    const auto* formula = dynamic_cast<const FormulaOp*>(step.op.get());
+    std::vector<Fusion> fusions =
+        formula == nullptr ? std::vector<Fusion>() : Expression(program, step, *formula).fusions();
+    for (Fusion& fusion : fusions)
+      program.steps.push_back(
+          {step.name, step.device, {std::move(fusion)}, formula->reduction ? nullptr : formula->body});
+    if (fusions.empty()) program.steps.push_back(std::move(step));
+  }
+}
+
+}  // namespace ferry::compiler

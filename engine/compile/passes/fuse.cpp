@@ -1,0 +1,124 @@
+// Two fusions become one if they number their elements alike, and wherever one writes what the other uses, it is the
+// same thread's own element. A fusion with one element for each row of the other is stretched along those rows.
+#include <algorithm>
+
+#include "engine/compile/passes/merging.h"
+#include "engine/compile/passes/passes.h"
+
+namespace ferry::compiler {
+namespace {
+
+using Value = Fusion::Value;
+using Store = Fusion::Store;
+
+// Beyond these a kernel runs out of registers, or takes long to compile.
+constexpr std::size_t kMostValues = 400, kMostLargeLoads = 12, kMostFolds = 8;
+
+bool is_large_load(const Fusion& fusion, const Value& value) {
+  return value.kind == Value::Kind::load && value.region.walk.distinct() == fusion.count;
+}
+
+bool stretches_to(const Fusion& small, const Fusion& large) {
+  return small.columns == 0 && small.count * large.columns == large.count && large.folds_rows();
+}
+
+Fusion stretched(Fusion fusion, int64_t count) {
+  const int64_t columns = count / std::exchange(fusion.count, count);
+  const auto stretch = [&](Region& region) { region.walk = Walk().then(columns, 0).then(region.walk); };
+  for (Value& value : fusion.values) {
+    if (value.has_region()) stretch(value.region);
+  }
+  for (Store& store : fusion.stores) stretch(store.region);
+  return fusion;
+}
+
+bool share_space(const Fusion& a, const Fusion& b) {
+  if (a.compute != b.compute) return false;
+  if (a.count != b.count) return stretches_to(a, b) || stretches_to(b, a);
+  if (a.folds_columns() && b.folds_columns() && a.chunks != b.chunks) return false;
+  return a.columns == b.columns || a.columns == 0 || b.columns == 0;
+}
+
+bool meets(const Store& store, const Region& region) {
+  return store.fold ? store.region.block == region.block : may_overlap(store.region, region);
+}
+
+/// Appends `later` to `joined`. False if a thread would need another's work.
+bool append(Fusion& joined, const Fusion& later) {
+  for (const Store& store : later.stores) {
+    const auto is_disturbed = [&](const Value& value) {
+      return value.kind == Value::Kind::load && meets(store, value.region) &&
+             (store.fold || value.region != store.region);
+    };
+    if (std::any_of(joined.values.begin(), joined.values.end(), is_disturbed)) return false;
+  }
+  std::vector<int> numbers;
+  for (Value value : later.values) {
+    const auto source = std::find_if(joined.stores.begin(), joined.stores.end(), [&](const Store& store) {
+      return value.kind == Value::Kind::load && meets(store, value.region);
+    });
+    if (source != joined.stores.end() && (source->region != value.region || !joined.is_exact(*source))) return false;
+    for (int& argument : value.arguments()) argument = numbers[argument];
+    numbers.push_back(source != joined.stores.end() ? source->value : joined.add(value));
+  }
+  for (Store store : later.stores) {
+    std::erase_if(joined.stores,
+                  [&](const Store& old) { return !old.fold && !store.fold && old.region == store.region; });
+    const auto collides = [&](const Store& old) { return meets(old, store.region) || meets(store, old.region); };
+    if (std::any_of(joined.stores.begin(), joined.stores.end(), collides)) return false;
+    store.value = numbers[store.value];
+    joined.stores.push_back(std::move(store));
+  }
+  return true;
+}
+
+bool fits_a_kernel(const Fusion& fusion) {
+  std::size_t large_loads = 0, folds = 0;
+  for (const Value& value : fusion.values) {
+    large_loads += is_large_load(fusion, value) ? 1 : 0;
+    folds += value.kind == Value::Kind::fold ? 1 : 0;
+  }
+  for (const Store& store : fusion.stores) folds += store.fold ? 1 : 0;
+  if (!fusion.sizes() || fusion.values.size() > kMostValues || large_loads > kMostLargeLoads || folds > kMostFolds)
+    return false;
+  return !(fusion.needs_whole_rows() && fusion.folds_columns() && fusion.columns > kernels::kLongestHeldRow);
+}
+
+std::optional<kernels::Bundle> join(const Fusion& earlier, const Fusion& later) {
+  const int64_t count = std::max(earlier.count, later.count);
+  Fusion joined = stretched(earlier, count);
+  joined.columns = std::max(earlier.columns, later.columns);
+  joined.chunks = std::max(earlier.chunks, later.chunks);
+  if (!append(joined, stretched(later, count)) || !fits_a_kernel(joined)) return std::nullopt;
+  return kernels::Bundle{std::move(joined)};
+}
+
+bool passes_values(const Fusion& earlier, const Fusion& later) {
+  return std::any_of(later.values.begin(), later.values.end(), [&](const Value& value) {
+    const auto is_source = [&](const Store& store) { return may_overlap(store.region, value.region); };
+    return std::any_of(earlier.stores.begin(), earlier.stores.end(), is_source);
+  });
+}
+
+bool share_large_load(const Fusion& a, const Fusion& b) {
+  return a.count > 1 && std::any_of(a.values.begin(), a.values.end(), [&](const Value& value) {
+           return is_large_load(a, value) && std::find(b.values.begin(), b.values.end(), value) != b.values.end();
+         });
+}
+
+void fuse_where(Program& program, const std::function<bool(const Fusion&, const Fusion&)>& gains) {
+  merge_steps(program, [&](const Step& earlier, const Step& later) {
+    const Fusion *a = earlier.fusion(), *b = later.fusion();
+    return a != nullptr && b != nullptr && share_space(*a, *b) && gains(*a, *b) ? join(*a, *b) : std::nullopt;
+  });
+}
+
+}  // namespace
+
+void fuse(Program& program) {
+  // A value that is passed on saves a store and a load, and so comes before a shared load.
+  fuse_where(program, passes_values);
+  fuse_where(program, [](const Fusion& a, const Fusion& b) { return share_large_load(a, b) || passes_values(a, b); });
+}
+
+}  // namespace ferry::compiler

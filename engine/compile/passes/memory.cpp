@@ -1,0 +1,75 @@
+// The passes that choose where values lie, and so how much memory a step needs and how often it finds the cache.
+#include <algorithm>
+#include <numeric>
+
+#include "engine/compile/passes/passes.h"
+
+namespace ferry::compiler {
+namespace {
+
+/// Whether step `position` may store over one of its loads without waiting for any step that it would not anyway.
+bool may_overwrite(const Program& program, const Uses& uses, int position, const Region& load, int overlap) {
+  const std::vector<int>& users = uses.users[load.block];
+  const Fusion& fusion = *program.steps[position].fusion();
+  const auto is_other_use = [&](const Fusion::Value& value) {
+    return value.region.block == load.block && value.region != load;
+  };
+  const auto may_still_run = [&](int user) {
+    return user < position && position - user <= overlap && !uses.followers(user, position - user).back();
+  };
+  return program.blocks[load.block].is_temporary() && users.back() == position &&
+         !uses.is_written(load.block, position, position) && load.bytes() == program.blocks[load.block].bytes &&
+         std::none_of(fusion.values.begin(), fusion.values.end(), is_other_use) &&
+         std::none_of(users.begin(), users.end(), may_still_run);
+}
+
+}  // namespace
+
+void reuse_inputs(Program& program) {
+  const Uses uses(program);
+  const int overlap = program.has_branches() ? kOverlap : 0;
+  std::vector<int> becomes(program.blocks.size());
+  std::iota(becomes.begin(), becomes.end(), 0);
+  for (int position = 0; position < std::ssize(program.steps); ++position) {
+    const Fusion* fusion = program.steps[position].fusion();
+    if (fusion == nullptr || fusion->count <= kernels::kTinyFusion) continue;
+    for (const Fusion::Store& store : fusion->stores) {
+      const Block& block = program.blocks[store.region.block];
+      if (block.captured || block.given || uses.users[store.region.block].front() != position ||
+          store.region.walk.distinct() != fusion->count || !program.covers_block(store)) {
+        continue;
+      }
+      const auto load = std::find_if(fusion->values.begin(), fusion->values.end(), [&](const Fusion::Value& value) {
+        const Region& from = value.region;
+        return value.kind == Fusion::Value::Kind::load && from.dtype == store.region.dtype &&
+               from.walk == store.region.walk && becomes[from.block] == from.block &&
+               may_overwrite(program, uses, position, from, overlap);
+      });
+      if (load != fusion->values.end()) becomes[load->region.block] = store.region.block;
+    }
+  }
+  for (Step& step : program.steps) {
+    step.for_each_block([&](int& block, Use /*use*/) {
+      while (becomes[block] != block) block = becomes[block];
+    });
+  }
+}
+
+void choose_directions(Program& program) {
+  constexpr std::size_t kLarge = std::size_t{4} << 20;
+  std::vector<int> last_user(program.blocks.size(), -1);
+  for (int position = 0; position < std::ssize(program.steps); ++position) {
+    Step& step = program.steps[position];
+    int latest = -1;
+    step.for_each_block([&](int block, Use use) {
+      if (program.blocks[block].bytes < kLarge) return;
+      if (use == Use::read && last_user[block] != position) latest = std::max(latest, last_user[block]);
+      last_user[block] = position;
+    });
+    if (step.fusion() == nullptr || latest < 0 || !step.device.is_cuda()) continue;
+    const Fusion* before = program.steps[latest].fusion();
+    step.fusion()->backwards = before == nullptr || !before->backwards;
+  }
+}
+
+}  // namespace ferry::compiler

@@ -1,0 +1,151 @@
+#include "engine/compile/passes/merging.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/compile/passes/passes.h"
+
+namespace ferry::compiler {
+namespace {
+
+/// "a+b" and "b+c" make "a+b+c".
+std::string joined_names(std::string names, std::string_view more) {
+  while (!more.empty()) {
+    const std::string_view name = more.substr(0, more.find('+'));
+    if (concat('+', names, '+').find(concat('+', name, '+')) == std::string::npos) names.append("+").append(name);
+    more.remove_prefix(std::min(name.size() + 1, more.size()));
+  }
+  return names;
+}
+
+/// One sweep. Steps are known by where they stood at its start, and enter the new order one at a time.
+class Sweep {
+ public:
+  Sweep(Program& program, const Join& join)
+      : steps_(program.steps),
+        join_(join),
+        touches_(Uses(program).of_step),
+        position_(steps_.size()),
+        merged_into_(steps_.size()),
+        last_writer_(program.blocks.size(), -1),
+        read_in_(program.blocks.size()),
+        written_in_(program.blocks.size()) {
+    std::iota(merged_into_.begin(), merged_into_.end(), 0);
+  }
+
+  bool run() {
+    for (int step = 0; step < std::ssize(steps_); ++step) {
+      position_[step] = static_cast<int>(order_.size());
+      order_.push_back(step);
+      const Touches own = touches_[step];
+      while (!steps_[step].fusions.empty() && !steps_[step].stays_late && merge_one(step)) {
+      }
+      for (const int block : own.writes) last_writer_[block] = step;
+    }
+    const bool changed = order_.size() < steps_.size();
+    std::vector<Step> old = std::exchange(steps_, {});
+    for (const int step : order_) steps_.push_back(std::move(old[step]));
+    return changed;
+  }
+
+ private:
+  int survivor(int step) {
+    while (merged_into_[step] != step) step = merged_into_[step] = merged_into_[merged_into_[step]];
+    return step;
+  }
+
+  /// The nearest first.
+  std::vector<int> partners(int step) {
+    const Touches& own = touches_[step];
+    std::vector<int> positions;
+    for (const auto* blocks : {&own.reads, &own.writes}) {
+      for (const int block : *blocks) {
+        if (last_writer_[block] >= 0) positions.push_back(position_[survivor(last_writer_[block])]);
+      }
+    }
+    for (int at = std::max(position_[step] - kNear, 0); at < position_[step]; ++at) positions.push_back(at);
+    std::erase_if(positions, [&](int at) { return at >= position_[step]; });
+    std::sort(positions.begin(), positions.end(), std::greater());
+    positions.erase(std::unique(positions.begin(), positions.end()), positions.end());
+    for (int& at : positions) at = order_[at];
+    return positions;
+  }
+
+  /// The steps between the two that `later` waits for, in order; or nothing, if one of them waits for `earlier`.
+  std::optional<std::vector<int>> needed_between(int earlier, int later) {
+    ++search_;
+    const auto mark = [&](const Touches& touches) {
+      for (const int block : touches.reads) read_in_[block] = search_;
+      for (const int block : touches.writes) written_in_[block] = search_;
+    };
+    const auto is_written = [&](int block) { return written_in_[block] == search_; };
+    const auto is_used = [&](int block) { return is_written(block) || read_in_[block] == search_; };
+    mark(touches_[later]);
+    std::vector<int> needed;
+    for (int at = position_[later] - 1; at > position_[earlier]; --at) {
+      const Touches& touches = touches_[order_[at]];
+      if (std::none_of(touches.writes.begin(), touches.writes.end(), is_used) &&
+          std::none_of(touches.reads.begin(), touches.reads.end(), is_written)) {
+        continue;
+      }
+      if (touches.conflicts(touches_[earlier])) return std::nullopt;
+      mark(touches);
+      needed.push_back(order_[at]);
+    }
+    std::reverse(needed.begin(), needed.end());
+    return needed;
+  }
+
+  bool merge_one(int later) {
+    for (const int earlier : partners(later)) {
+      if (steps_[earlier].fusions.empty() || steps_[earlier].device != steps_[later].device) continue;
+      std::optional<kernels::Bundle> joined = join_(steps_[earlier], steps_[later]);
+      const std::optional<std::vector<int>> needed = joined ? needed_between(earlier, later) : std::nullopt;
+      if (!joined || !needed) continue;
+      steps_[later].name = joined_names(steps_[earlier].name, steps_[later].name);
+      steps_[later].fusions = std::move(*joined);
+      steps_[later].formula = nullptr;
+      touches_[later] = steps_[later].touches();
+      merged_into_[earlier] = later;
+      reorder(earlier, later, *needed);
+      return true;
+    }
+    return false;
+  }
+
+  /// The joined step runs early, so that an update follows its gradient and frees it. But if that would pull a long
+  /// chain ahead of all that runs beside it, it is the earlier step that waits, with what follows from it.
+  void reorder(int earlier, int later, const std::vector<int>& needed) {
+    const int first = position_[earlier], last = position_[later];
+    const int wait_until = std::ssize(needed) <= kOverlap ? first : position_[needed.back()];
+    std::vector<int> before, after{later}, held_up{earlier};
+    auto next_needed = needed.begin();
+    for (int at = first + 1; at < last; ++at) {
+      const int step = order_[at];
+      const auto holds_it_up = [&](int other) { return touches_[other].conflicts(touches_[step]); };
+      const bool stays = at < wait_until && std::none_of(held_up.begin(), held_up.end(), holds_it_up);
+      if (at < wait_until && !stays) held_up.push_back(step);
+      const bool is_needed = next_needed != needed.end() && *next_needed == step;
+      next_needed += is_needed ? 1 : 0;
+      (stays || is_needed ? before : after).push_back(step);
+    }
+    std::copy(after.begin(), after.end(), std::copy(before.begin(), before.end(), order_.begin() + first));
+    order_.erase(order_.begin() + last);
+    for (int at = first; at < std::ssize(order_); ++at) position_[order_[at]] = at;
+  }
+
+  std::vector<Step>& steps_;
+  const Join& join_;
+  std::vector<Touches> touches_;
+  std::vector<int> order_, position_, merged_into_, last_writer_;
+  std::vector<int> read_in_, written_in_;  // of each block: the last search that marked it
+  int search_ = 0;
+};
+
+}  // namespace
+
+void merge_steps(Program& program, const Join& join) {
+  while (Sweep(program, join).run()) drop_dead(program);
+}
+
+}  // namespace ferry::compiler

@@ -1,0 +1,232 @@
+// Arithmetic is nearly free beside memory, so a stored value is often better made again from what is at hand. That is
+// how a ReLU's backward finds its mask from the input of the batch norm before it.
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "engine/compile/passes/passes.h"
+
+namespace ferry::compiler {
+namespace {
+
+using Value = Fusion::Value;
+using Store = Fusion::Store;
+
+constexpr std::size_t kLongestRecipe = 48;
+
+/// The cheapest way for step `host` to make a value of the earlier fusion `source`, at `position` in the program.
+class Recipe {
+ public:
+  Recipe(const Program& program, const Uses& uses, int source, int value, int host, int position)
+      : source_(*program.steps[source].fusion()), host_(*program.steps[host].fusion()), value_(value) {
+    const auto survives = [&](const Region& region, int from) {
+      return !uses.is_written(region.block, from, position);
+    };
+    for (int i = 0; i <= value; ++i) {
+      const Value& made = source_.values[i];
+      Way way = computed(i);
+      std::optional<Region> stored;
+      if (made.kind == Value::Kind::load && survives(made.region, source)) stored = made.region;
+      for (const Store& store : source_.stores) {
+        if (store.value == i && i != value && source_.is_exact(store) && survives(store.region, source + 1)) {
+          stored = stored.value_or(store.region);
+        }
+      }
+      loads_.push_back(stored);
+      if (stored && (!way.possible || bytes_of({i}) <= bytes_of(way.loaded))) way = {true, {i}, {}};
+      ways_.push_back(std::move(way));
+    }
+  }
+
+  bool exists() const { return ways_.back().possible && ways_.back().computed.size() <= kLongestRecipe; }
+
+  /// That the host does not load already.
+  std::size_t bytes() const { return bytes_of(ways_.back().loaded); }
+
+  bool is_constant() const {
+    const auto has_region = [&](int value) { return source_.values[value].has_region(); };
+    return ways_.back().loaded.empty() &&
+           std::none_of(ways_.back().computed.begin(), ways_.back().computed.end(), has_region);
+  }
+
+  int add_to(Fusion& fusion) const {
+    std::vector<int> numbers(value_ + 1);
+    for (int i = 0; i <= value_; ++i) {
+      const std::optional<Region>& region = loads_[i];
+      if (region && ways_.back().loaded.contains(i)) {
+        numbers[i] = fusion.add({.kind = Value::Kind::load, .region = *region});
+      } else if (ways_.back().computed.contains(i)) {
+        Value value = source_.values[i];
+        for (int& argument : value.arguments()) argument = numbers[argument];
+        numbers[i] = fusion.add(value);
+      }
+    }
+    return numbers.back();
+  }
+
+ private:
+  struct Way {
+    bool possible = false;
+    std::set<int> loaded = {}, computed = {};
+  };
+
+  /// Folds and random numbers cost too much.
+  Way computed(int value) const {
+    const Value& made = source_.values[value];
+    Way way{made.kind == Value::Kind::call || made.kind == Value::Kind::index, {}, {value}};
+    for (const int argument : made.arguments()) {
+      const Way& part = ways_[argument];
+      way.possible = way.possible && part.possible && part.computed.size() <= kLongestRecipe;
+      if (!way.possible) return {};
+      way.loaded.insert(part.loaded.begin(), part.loaded.end());
+      way.computed.insert(part.computed.begin(), part.computed.end());
+    }
+    return way;
+  }
+
+  std::size_t bytes_of(const std::set<int>& loaded) const {
+    std::size_t total = 0;
+    for (const int value : loaded) {
+      const Value load{.kind = Value::Kind::load, .region = loads_[value].value_or(Region())};
+      if (std::find(host_.values.begin(), host_.values.end(), load) == host_.values.end()) total += load.region.bytes();
+    }
+    return total;
+  }
+
+  const Fusion &source_, &host_;
+  int value_;
+  std::vector<std::optional<Region>> loads_;  // where each value still lies, if it does
+  std::vector<Way> ways_;
+};
+
+/// The one store that ever writes a temporary, if its value can stand for it in a fusion that computes in `compute`.
+const Store* only_store(const Program& program, const Uses& uses, int block, DType compute) {
+  if (!program.blocks[block].is_temporary() || uses.writers[block].size() != 1) return nullptr;
+  const Fusion* source = program.steps[uses.writers[block][0]].fusion();
+  if (source == nullptr || source->compute != compute) return nullptr;
+  const auto fills = [&](const Store& store) { return store.region.block == block && program.covers_block(store); };
+  const auto store = std::find_if(source->stores.begin(), source->stores.end(), fills);
+  return store != source->stores.end() && source->is_exact(*store) ? &*store : nullptr;
+}
+
+/// `fusion` with a recipe in the place of one of its loads.
+Fusion with_recipe(const Fusion& fusion, int load, const Recipe& recipe) {
+  Fusion changed = fusion;
+  changed.values.clear();
+  std::vector<int> numbers;
+  for (Value value : fusion.values) {
+    for (int& argument : value.arguments()) argument = numbers[argument];
+    numbers.push_back(std::ssize(numbers) == load ? recipe.add_to(changed) : changed.add(value));
+  }
+  for (Store& store : changed.stores) store.value = numbers[store.value];
+  return changed;
+}
+
+bool recompute_a_load(Program& program, const Uses& uses, int position) {
+  Fusion& host = *program.steps[position].fusion();
+  for (int load = 0; load < std::ssize(host.values); ++load) {
+    const Region& region = host.values[load].region;
+    const bool is_load = host.values[load].kind == Value::Kind::load;
+    const Store* store = is_load ? only_store(program, uses, region.block, host.compute) : nullptr;
+    if (store == nullptr || uses.writers[region.block][0] >= position) continue;
+    const Recipe recipe(program, uses, uses.writers[region.block][0], store->value, position, position);
+    // The last reader also saves the store.
+    const std::size_t allowed = region.bytes() * (uses.readers[region.block].size() == 1 ? 9 : 7) / 8;
+    if (!recipe.exists() || !(recipe.is_constant() || (region == store->region && recipe.bytes() <= allowed))) continue;
+    Fusion changed = with_recipe(host, load, recipe);
+    if (!changed.sizes()) continue;
+    host = std::move(changed);
+    program.steps[position].formula = nullptr;
+    return true;
+  }
+  return false;
+}
+
+/// The step during which the most memory is live.
+int peak_of(const Program& program, const Uses& uses) {
+  std::vector<int64_t> live(program.steps.size() + 1);
+  for (std::size_t block = 0; block < program.blocks.size(); ++block) {
+    if (program.blocks[block].captured || uses.users[block].empty()) continue;
+    const auto bytes = static_cast<int64_t>(program.blocks[block].bytes);
+    live[uses.users[block].front()] += bytes;
+    if (!program.blocks[block].kept) live[uses.users[block].back() + 1] -= bytes;
+  }
+  std::partial_sum(live.begin(), live.end(), live.begin());
+  return static_cast<int>(std::max_element(live.begin(), live.end()) - live.begin());
+}
+
+/// A step that stores the block's values again just before `position`, at the cost of that store alone.
+std::optional<Step> remake(const Program& program, const Uses& uses, int block, int position) {
+  for (int host = position; host < std::min<int64_t>(position + kOverlap, std::ssize(program.steps)); ++host) {
+    const Fusion* reader = program.steps[host].fusion();
+    const Store* store = reader == nullptr ? nullptr : only_store(program, uses, block, reader->compute);
+    if (store == nullptr || store->region.walk.distinct() != reader->count) continue;
+    const int source = uses.writers[block][0];
+    const Recipe recipe(program, uses, source, store->value, host, position - 1);
+    if (program.steps[source].fusion()->count != reader->count || !recipe.exists() ||
+        recipe.bytes() > store->region.bytes() / 8)
+      continue;
+    Fusion fusion{reader->compute, reader->count};
+    fusion.stores.push_back({store->region, recipe.add_to(fusion)});
+    return Step{.name = "recompute",
+                .device = program.steps[source].device,
+                .fusions = {std::move(fusion)},
+                .stays_late = true};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void recompute_cheap(Program& program) {
+  const Uses uses(program);
+  for (int position = 0; position < std::ssize(program.steps); ++position) {
+    while (program.steps[position].fusion() != nullptr && recompute_a_load(program, uses, position)) {
+    }
+  }
+}
+
+void recompute_held(Program& program) {
+  constexpr std::size_t kWorthAStore = std::size_t{16} << 20;
+  const Uses uses(program);
+  const int peak = peak_of(program, uses);
+  std::vector<std::vector<Step>> before(program.steps.size());
+  std::vector<std::pair<int, int>> remade;  // the block, and from which step on
+  std::set<int> ingredients;
+  for (int block = 0; block < std::ssize(uses.users); ++block) {
+    const std::vector<int>& users = uses.users[block];
+    const auto late = std::upper_bound(users.begin(), users.end(), peak);
+    if (program.blocks[block].bytes < kWorthAStore || late == users.begin() || late == users.end() ||
+        ingredients.contains(block)) {
+      continue;
+    }
+    std::optional<Step> step = remake(program, uses, block, *late);
+    if (!step) continue;
+    // What a recipe reads must itself stay.
+    const SmallVector<int, 8> reads = step->touches().reads;
+    const auto is_read = [&](const auto& entry) {
+      return std::find(reads.begin(), reads.end(), entry.first) != reads.end();
+    };
+    if (std::any_of(remade.begin(), remade.end(), is_read)) continue;
+    ingredients.insert(reads.begin(), reads.end());
+    remade.emplace_back(block, *late);
+    before[*late].push_back(std::move(*step));
+  }
+
+  for (const auto& [old, first] : remade) {
+    const int fresh = program.add_block(program.blocks[old].bytes, Device(program.blocks[old].device));
+    const auto rename = [&, old = old](int& block, Use /*use*/) { block = block == old ? fresh : block; };
+    for (Step& step : before[first]) step.for_each_block(rename);
+    for (const int user : uses.users[old]) {
+      if (user >= first) program.steps[user].for_each_block(rename);
+    }
+  }
+  auto added = before.begin();
+  for (Step& step : std::exchange(program.steps, {})) {
+    std::move(added->begin(), added->end(), std::back_inserter(program.steps));
+    program.steps.push_back(std::move(step));
+    ++added;
+  }
+}
+
+}  // namespace ferry::compiler

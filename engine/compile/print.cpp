@@ -1,0 +1,131 @@
+// Programs and profiles, for people.
+#include <ferry/compile.h>
+
+#include <algorithm>
+#include <array>
+#include <iomanip>
+#include <map>
+#include <ostream>
+
+#include "engine/compile/program.h"
+#include "engine/files/io.h"
+
+namespace ferry {
+namespace compiler {
+namespace {
+
+const char* name_of(kernels::Fold fold) { return std::array{"sum", "prod", "min", "max"}.at(static_cast<int>(fold)); }
+
+/// Memory from outside the step is @, and the rest %.
+std::string name_of(const Program& program, int block, int64_t offset) {
+  return concat(program.blocks[block].captured ? '@' : '%', block, offset == 0 ? "" : concat('+', offset));
+}
+
+/// The loops from the outside in, each as size:step.
+std::string describe(const Walk& walk) {
+  std::string loops;
+  for (const Walk::Leg& leg : walk.legs()) loops.insert(0, concat(leg.size, ':', leg.step, loops.empty() ? "" : ", "));
+  return concat('[', loops, ']');
+}
+
+std::string describe(const Program& program, const Region& region) {
+  return concat(name_of(program, region.block, region.offset), ' ', region.dtype, describe(region.walk));
+}
+
+std::string describe(const Program& program, const std::vector<View>& views) {
+  std::string text;
+  for (const View& view : views) {
+    text += concat(text.empty() ? "" : ", ", name_of(program, view.block, view.layout.offset), ' ', view.dtype,
+                   view.layout.shape);
+  }
+  return text;
+}
+
+std::string describe(const Program& program, const Fusion::Value& value) {
+  using enum Fusion::Value::Kind;
+  if (value.kind == load) return describe(program, value.region);
+  if (value.kind == index) return "index" + describe(value.region.walk);
+  if (value.has_region())
+    return concat(value.kind == normal ? "normal " : "uniform ", value.draw, describe(value.region.walk));
+  if (value.kind == fold) return concat(name_of(value.fold), " of row (v", value.arguments()[0], ')');
+  if (value.arguments().empty()) return concat(value.instruction.constant);
+  std::string arguments;
+  for (const int argument : value.arguments()) arguments += concat(arguments.empty() ? "v" : ", v", argument);
+  return concat(kernels::name_of(value.instruction.function), '(', arguments, ')');
+}
+
+void print(std::ostream& out, const Program& program, const Fusion& fusion) {
+  out << "       for "
+      << (fusion.columns == 0 ? concat(fusion.count) : concat(fusion.count / fusion.columns, " x ", fusion.columns))
+      << " in " << fusion.compute << (fusion.backwards ? ", backwards\n" : "\n");
+  for (std::size_t i = 0; i < fusion.values.size(); ++i) {
+    out << concat("         v", i, " = ", describe(program, fusion.values[i]), '\n');
+  }
+  for (const Fusion::Store& store : fusion.stores) {
+    out << "         " << describe(program, store.region) << " = "
+        << (store.fold ? concat(name_of(*store.fold), " of column (v", store.value, ')') : concat('v', store.value))
+        << (store.divisor == 1 ? "" : concat(" / ", store.divisor))
+        << (store.fold && fusion.chunks > 1 ? concat(", in ", fusion.chunks, " shares\n") : "\n");
+  }
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Program& program) {
+  int position = 0;
+  for (const Step& step : program.steps) {
+    out << concat(std::setw(5), position++, "  ", step.name, " on ", step.device);
+    if (step.op != nullptr) out << ": " << describe(program, step.inputs) << " -> " << describe(program, step.outputs);
+    out << '\n';
+    for (const Fusion& fusion : step.fusions) print(out, program, fusion);
+  }
+  return out;
+}
+
+}  // namespace compiler
+
+std::ostream& operator<<(std::ostream& out, const Profile& profile) {
+  struct Row {
+    std::string name;
+    int calls = 0;
+    double time = 0, bytes = 0;
+  };
+  std::map<std::string, Row> by_name;
+  Row total{"total"};
+  for (const Profile::Kernel& kernel : profile.kernels) {
+    for (Row* row : {&by_name.try_emplace(kernel.name, Row{kernel.name}).first->second, &total}) {
+      ++row->calls;
+      row->time += kernel.duration_us;
+      row->bytes += static_cast<double>(kernel.bytes);
+    }
+  }
+  std::vector<Row> rows;
+  rows.reserve(by_name.size() + 1);
+  for (const auto& entry : by_name) rows.push_back(entry.second);
+  std::sort(rows.begin(), rows.end(), [](const Row& a, const Row& b) { return a.time > b.time; });
+  rows.push_back(total);
+
+  out << "        us  share  calls        MB    GB/s  kernel\n";
+  for (const Row& row : rows) {
+    const auto ratio = [](double a, double b) { return b > 0 ? a / b : 0; };
+    out << concat(std::fixed, std::setprecision(1), std::setw(10), row.time, std::setw(6),
+                  100 * ratio(row.time, total.time), '%', std::setw(7), row.calls, std::setw(10), row.bytes / 1e6,
+                  std::setprecision(0), std::setw(8), ratio(row.bytes, row.time) / 1e3, "  ", row.name, '\n');
+  }
+  return out;
+}
+
+void Profile::save_chrome_trace(const std::string& path) const {
+  std::string events;
+  for (const Kernel& kernel : kernels) {
+    events +=
+        concat(events.empty() ? "\n" : ",\n", std::fixed, std::setprecision(3), R"({"name": )",
+               std::quoted(kernel.name), R"(, "ph": "X", "pid": 0, "tid": ")", kernel.device, R"(", "ts": )",
+               kernel.start_us, R"(, "dur": )", kernel.duration_us, R"(, "args": {"bytes": )", kernel.bytes, "}}");
+  }
+  files::AtomicWriter file("save_chrome_trace", path);
+  file.write_text(concat(R"({"traceEvents": [)", events, "\n]}\n"));
+  file.commit();
+}
+
+}  // namespace ferry

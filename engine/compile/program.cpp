@@ -1,0 +1,95 @@
+#include "engine/compile/program.h"
+
+#include <algorithm>
+
+#include "kernels/loop.h"
+
+namespace ferry::compiler {
+namespace {
+
+bool meet(const SmallVector<int, 8>& a, const SmallVector<int, 8>& b) {
+  return std::find_first_of(a.begin(), a.end(), b.begin(), b.end()) != a.end();
+}
+
+}  // namespace
+
+Region View::region() const {
+  const kernels::Buffer buffer{nullptr, dtype, layout.shape, layout.strides};
+  Region region{block, dtype, layout.offset};
+  for (const int64_t dim : kernels::memory_order(layout.shape, {&buffer})) {
+    region.walk.then(layout.shape[dim], layout.strides[dim]);
+  }
+  return region;
+}
+
+bool Touches::conflicts(const Touches& other) const {
+  return meet(writes, other.reads) || meet(writes, other.writes) || meet(reads, other.writes);
+}
+
+bool Step::crosses_devices() const {
+  return op != nullptr && (op->op_class() == OpClass::transfer || op->op_class() == OpClass::collective);
+}
+
+Touches Step::touches() const {
+  Touches all;
+  const_cast<Step*>(this)->for_each_block([&](int block, Use use) {
+    SmallVector<int, 8>& list = use == Use::read ? all.reads : all.writes;
+    if (std::find(list.begin(), list.end(), block) == list.end()) list.push_back(block);
+  });
+  if (op != nullptr && op->op_class() == OpClass::collective) all.writes.push_back(kOrderOfCollectives);
+  return all;
+}
+
+std::size_t Step::bytes() const {
+  std::size_t total = 0;
+  for (const Fusion& part : fusions) total += part.bytes();
+  for (const View& input : inputs) total += input.region().bytes();
+  for (const View& output : outputs) total += output.region().bytes();
+  return total;
+}
+
+int Program::add_block(std::size_t bytes, const Device& device) {
+  blocks.push_back({bytes, device});
+  return static_cast<int>(blocks.size()) - 1;
+}
+
+bool Program::has_branches() const {
+  constexpr std::size_t kFillsGpu = std::size_t{32} << 20;
+  return std::none_of(steps.begin(), steps.end(), [](const Step& step) { return step.bytes() >= kFillsGpu; });
+}
+
+bool Program::covers_block(const Fusion::Store& store) const {
+  return store.region.bytes() == blocks[store.region.block].bytes;
+}
+
+Uses::Uses(const Program& program)
+    : readers(program.blocks.size()), writers(program.blocks.size()), users(program.blocks.size()) {
+  for (const Step& step : program.steps) {
+    const auto position = static_cast<int>(of_step.size());
+    const Touches& touches = of_step.emplace_back(step.touches());
+    const auto note = [&](std::vector<int>& of_kind, int block) {
+      of_kind.push_back(position);
+      if (users[block].empty() || users[block].back() != position) users[block].push_back(position);
+    };
+    for (const int block : touches.reads) note(readers[block], block);
+    for (const int block : touches.writes) note(writers[block], block);
+  }
+}
+
+bool Uses::is_written(int block, int first, int last) const {
+  const auto next = std::lower_bound(writers[block].begin(), writers[block].end(), first);
+  return next != writers[block].end() && *next <= last;
+}
+
+std::vector<bool> Uses::followers(int step, int count) const {
+  std::vector<const Touches*> chain{&of_step[step]};
+  std::vector<bool> follows;
+  for (int later = step + 1; later <= step + count && later < std::ssize(of_step); ++later) {
+    const auto holds_up = [&](const Touches* earlier) { return earlier->conflicts(of_step[later]); };
+    follows.push_back(std::any_of(chain.begin(), chain.end(), holds_up));
+    if (follows.back()) chain.push_back(&of_step[later]);
+  }
+  return follows;
+}
+
+}  // namespace ferry::compiler

@@ -1,0 +1,127 @@
+// A traced step: launches in order, over numbered blocks of memory. Views are layouts, so they leave no step behind,
+// and a block may be written more than once, as a tensor may.
+#pragma once
+
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+#include "engine/op.h"
+#include "kernels/fusion.h"
+
+namespace ferry {
+struct FormulaBody;
+}
+
+namespace ferry::compiler {
+
+using kernels::Fusion;
+using kernels::Region;
+using kernels::Walk;
+
+struct Block {
+  std::size_t bytes = 0;
+  Device device = {};
+  bool captured = false;                   // it is the memory of a tensor that lives outside the step
+  bool given = false;                      // it is filled before the first step
+  bool kept = false;                       // it is read after the last
+  bool direct = false;                     // it is the memory of each call's own argument or result, which saves a copy
+  std::optional<std::size_t> offset = {};  // in its device's arena, once it is placed; none if nothing uses it
+
+  bool is_temporary() const { return !captured && !given && !kept; }
+  bool is_in_arena() const { return !captured && !direct; }
+};
+
+/// Every collective writes this empty block, so no pass drops one or changes their order.
+inline constexpr int kOrderOfCollectives = 0;
+
+struct View {
+  int block = 0;
+  DType dtype = f32;
+  Layout layout = {};
+
+  Region region() const;
+};
+
+/// The blocks that a step uses, each once in each list.
+struct Touches {
+  SmallVector<int, 8> reads, writes;
+
+  /// Whether the order of the two steps matters.
+  bool conflicts(const Touches& other) const;
+};
+
+/// A fused kernel, or else a primitive.
+struct Step {
+  std::string name;
+  Device device;
+  kernels::Bundle fusions = {};
+  const FormulaBody* formula = nullptr;  // if it is one pointwise formula and nothing more
+  bool stays_late = false;               // it is there to save memory, so it must not join an earlier step
+
+  OpPointer op = {};
+  std::vector<View> inputs = {}, outputs = {};
+  Modes modes = {};
+  int scratch = -1;  // the block that it works in, if it has one
+
+  /// Null unless it is exactly one fusion.
+  Fusion* fusion() { return fusions.size() == 1 ? fusions.data() : nullptr; }
+  const Fusion* fusion() const { return const_cast<Step*>(this)->fusion(); }
+
+  bool crosses_devices() const;
+  Touches touches() const;
+  std::size_t bytes() const;
+
+  /// Calls `visit(block, use)` for each of its operands. It may change the number.
+  template <class Visit>
+  void for_each_block(const Visit& visit) {
+    for (Fusion& part : fusions) {
+      for (Fusion::Value& value : part.values) {
+        if (value.region.block >= 0) visit(value.region.block, Use::read);
+      }
+      for (Fusion::Store& store : part.stores) visit(store.region.block, Use::write);
+    }
+    for (View& input : inputs) visit(input.block, Use::read);
+    for (View& output : outputs) visit(output.block, Use::write);
+    if (scratch >= 0) visit(scratch, Use::write);
+  }
+};
+
+/// A generator as it stood when the trace began. A replay puts its present state into the blocks, one for each device.
+struct RandomStream {
+  std::uint64_t seed = 0, counter = 0;
+  std::vector<int> blocks = {};
+};
+
+struct Program {
+  std::vector<Block> blocks = {{.kept = true}};
+  std::vector<Step> steps = {};
+  std::vector<RandomStream> streams = {};
+
+  int add_block(std::size_t bytes, const Device& device);
+
+  /// Whether steps that do not depend on one another run side by side on a GPU. A graph with branches spends some
+  /// microseconds more on every kernel, which pays only if none of them fills the GPU.
+  bool has_branches() const;
+
+  /// Whether a store gives a value to every byte of its block.
+  bool covers_block(const Fusion::Store& store) const;
+};
+
+std::ostream& operator<<(std::ostream& out, const Program& program);
+
+/// Which steps use what, as the program stands.
+struct Uses {
+  explicit Uses(const Program& program);
+
+  /// Whether any step from `first` to `last`, inclusive, writes the block.
+  bool is_written(int block, int first, int last) const;
+
+  /// For each of the `count` steps after `step`, or as many as there are, whether it must wait for that one.
+  std::vector<bool> followers(int step, int count) const;
+
+  std::vector<Touches> of_step;
+  std::vector<std::vector<int>> readers, writers, users;  // of each block, in order
+};
+
+}  // namespace ferry::compiler

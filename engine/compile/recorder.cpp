@@ -1,0 +1,257 @@
+#include "engine/compile/recorder.h"
+
+#include <algorithm>
+#include <map>
+
+#include "engine/history.h"
+#include "engine/trace.h"
+
+namespace ferry::compiler {
+namespace {
+
+class Recorder final : public Trace {
+ public:
+  explicit Recorder(bool peers_know) : peers_know_(peers_know) { draws(default_generator()); }
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder() { put_back(); }
+
+  Recording run(const detail::StepCache::Step& step, const std::vector<Tensor>& arguments) {
+    {
+      const Scoped tracing(Trace::active(), this);
+      std::vector<Tensor> stand_ins = arguments;
+      for (Tensor& argument : stand_ins) {
+        boundary_.arguments.push_back(is_captured_argument(argument) ? std::nullopt
+                                                                     : std::optional(stand_in(argument)));
+      }
+      const detail::StepCache::Results results = step(stand_ins);
+      const Scoped no_grad(modes().grad, false);
+      out_.rest_of_results = results.rest;
+      for (const Tensor& result : results.tensors) boundary_.results.push_back(kept(result));
+      for (std::size_t i = 0; i < stand_ins.size(); ++i) {
+        if (std::optional<Input>& input = boundary_.arguments[i]) note_writes(*input, stand_ins[i]);
+      }
+      note_gradients();
+      note_generators();
+    }
+    note_flags();
+    put_back();
+    note_memory();
+    return std::move(out_);
+  }
+
+  void made(const std::shared_ptr<Storage>& storage) override { made_[storage.get()] = storage; }
+
+  void wrote(const std::shared_ptr<Storage>& storage) override { written_[storage.get()] = storage; }
+
+  void launch(const OpPointer& op, Inputs inputs, Outputs outputs) override {
+    Step step{.name = std::string(op->name()), .device = outputs.front().device(), .op = op, .modes = modes()};
+    step.modes.in_backward_of = {};
+    const Scoped simple(modes(), {.grad = false, .deterministic = modes().deterministic});
+    if (op->lower(inputs, outputs)) return;
+    for (const Tensor& input : inputs) step.inputs.push_back(view_of(input));
+    for (const Tensor& output : outputs) step.outputs.push_back(view_of(output));
+    program_.steps.push_back(std::move(step));
+  }
+
+  void consults(Inputs inputs) override {
+    for (const Tensor& input : inputs) {
+      const std::shared_ptr<Node>& node = edge_of(input).node;
+      if (node == nullptr) continue;
+      if (node->leaf != nullptr) {
+        leaves_.try_emplace(node->sequence, LeafState{{node}});
+        flag({node, &node->leaf->frozen}, Use::read);
+      } else if (node->sequence < first_node_) {
+        fail("compile", "the step uses a tensor (", input.dtype(), input.shape(),
+             ") with a history from before the call, ", "through ", node->name(),
+             "; detach() it, or compute it inside the step");
+      }
+    }
+  }
+
+  void gradient(const std::shared_ptr<Node>& leaf, Use use) override {
+    LeafState& state = leaves_.try_emplace(leaf->sequence, LeafState{{leaf}}).first->second;
+    if (state.found) return;
+    const std::lock_guard lock(leaf->leaf->mutex);
+    state.found = leaf->leaf->grad;
+    if (use == Use::write) return;
+    state.use.gradient = stand_in(leaf->leaf->grad);
+    state.stand_in = leaf->leaf->grad;
+  }
+
+  void flag(const std::shared_ptr<bool>& flag, Use use) override {
+    FlagState& state = flags_.try_emplace(flag.get(), FlagState{flag, *flag, use == Use::read}).first->second;
+    state.written = state.written || use == Use::write;
+  }
+
+  // A draw tells only its seed, so two generators must not have the same one meanwhile.
+  void draws(Generator& generator) override {
+    const auto is_it = [&](const GeneratorState& state) { return state.generator == &generator; };
+    if (std::any_of(generators_.begin(), generators_.end(), is_it)) return;
+    generators_.push_back({&generator, generator.seed, generator.counter});
+    const auto has_its_seed = [&](const RandomStream& stream) { return stream.seed == generator.seed; };
+    while (std::any_of(program_.streams.begin(), program_.streams.end(), has_its_seed)) ++generator.seed;
+    program_.streams.push_back({generator.seed, generator.counter});
+  }
+
+  void destroyed(const Generator& generator) noexcept override {
+    for (GeneratorState& state : generators_)
+      state.generator = state.generator == &generator ? nullptr : state.generator;
+  }
+
+  void meets(const std::function<std::shared_ptr<const Peers>()>& peers) override {
+    if (boundary_.peers != nullptr) return;
+    boundary_.peers = peers();
+    if (!peers_know_) boundary_.peers->any(kMustTrace, true);
+  }
+
+ private:
+  struct LeafState {
+    LeafUse use;
+    std::optional<Tensor> found = {};  // its gradient, once the step has touched that
+    Tensor stand_in = {};
+  };
+
+  struct FlagState {
+    std::shared_ptr<bool> flag;
+    bool found, read_first, written = false;
+  };
+
+  struct GeneratorState {
+    Generator* generator;
+    std::uint64_t seed, counter;
+  };
+
+  View view_of(const Tensor& tensor) {
+    const detail::TensorImpl& own = impl(tensor);
+    const auto [entry, is_new] = blocks_.try_emplace(own.storage.get());
+    if (is_new) entry->second = program_.add_block(own.storage->bytes(), own.device);
+    if (is_new && !made_.contains(own.storage.get())) {
+      buffer_of(tensor);  // which throws if a failed trace left it without values
+      captured_.push_back(own.storage);
+    }
+    return {entry->second, own.dtype, own.layout};
+  }
+
+  Slot slot_of(const Tensor& tensor, bool Block::*role) {
+    if (!tensor.defined()) return {};
+    const Tensors pieces = pieces_of(tensor);
+    Slot slot{impl(tensor).layout.packed(), tensor.dtype(), tensor.device(), distribution_of(tensor)};
+    for (const Tensor& piece : pieces) {
+      slot.pieces.push_back(view_of(piece));
+      program_.blocks[slot.pieces.back().block].*role = true;
+    }
+    return slot;
+  }
+
+  Slot kept(const Tensor& tensor) { return slot_of(tensor, &Block::kept); }
+
+  /// Replaces `tensor` with one of its form that has no memory.
+  Input stand_in(Tensor& tensor) {
+    if (!tensor.defined()) return {};
+    const Layout layout = impl(tensor).layout.packed();
+    tensor = mesh_of(tensor) == nullptr ? allocate(layout, tensor.dtype(), tensor.device())
+                                        : allocate(layout, tensor.dtype(), tensor.device(), distribution_of(tensor));
+    return {slot_of(tensor, &Block::given)};
+  }
+
+  void note_writes(Input& input, const Tensor& stand_in) {
+    if (stand_in.defined() && impl(stand_in).storage->version() > 0) input.after = kept(stand_in);
+  }
+
+  void note_gradients() {
+    for (auto& [sequence, state] : leaves_) {
+      const std::shared_ptr<Node> node = state.use.node.lock();
+      if (node == nullptr) continue;
+      state.use.hooks.assign(node->hooks.begin(), node->hooks.end());
+      if (!state.found) continue;
+      const Tensor left = node->leaf->grad;
+      Input* read = state.use.gradient ? &*state.use.gradient : nullptr;
+      // Reducing a partial gradient changes the tensor and not its values, so it counts as a new one.
+      const bool stays = read != nullptr && left.is_same(state.stand_in) && read->before.fits(left);
+      if (stays) note_writes(*read, left);
+      if (!stays) state.use.replacement = kept(left);
+      state.stand_in = {};
+    }
+  }
+
+  void note_generators() {
+    for (std::size_t i = 0; i < generators_.size(); ++i) {
+      Generator* generator = generators_[i].generator;
+      if (generator == nullptr || generator->seed != program_.streams[i].seed ||
+          generator->counter < generators_[i].counter) {
+        fail("compile", "the step ",
+             generator == nullptr ? "draws from a Generator of its own" : "assigns to a Generator",
+             ", which a replay cannot repeat; make and seed it outside the step");
+      }
+      boundary_.generators.push_back({i == 0 ? nullptr : generator, generator->counter - generators_[i].counter});
+    }
+  }
+
+  void note_flags() {
+    for (const auto& [address, state] : flags_) {
+      boundary_.flags.push_back({state.flag, state.read_first ? std::optional(state.found) : std::nullopt,
+                                 state.written ? std::optional(*state.flag) : std::nullopt});
+    }
+  }
+
+  /// Undoes what the step did on the host. Running the program does it again.
+  void put_back() {
+    std::erase_if(open_joints(), [&](const Joint& joint) { return joint.node->sequence > first_node_; });
+    for (auto& [sequence, state] : leaves_) {
+      const std::shared_ptr<Node> node = state.use.node.lock();
+      if (node != nullptr && state.found) node->leaf->grad = *std::exchange(state.found, std::nullopt);
+    }
+    for (const auto& [address, state] : std::exchange(flags_, {})) *state.flag = state.found;
+    for (const GeneratorState& state : std::exchange(generators_, {})) {
+      if (state.generator != nullptr) *state.generator = {state.seed, state.counter};
+    }
+  }
+
+  /// By now all that was local to the step is gone.
+  void note_memory() {
+    std::erase_if(boundary_.flags, [](const Flag& flag) { return flag.flag.expired(); });
+    for (auto& [sequence, state] : leaves_) {
+      if (!state.use.node.expired()) boundary_.leaves.push_back(std::move(state.use));
+    }
+    for (const auto& [address, weak] : made_) {
+      const std::shared_ptr<Storage> storage = weak.lock();
+      if (storage == nullptr) continue;
+      storage->move_out();
+      out_.leaks = true;
+      if (blocks_.contains(address)) captured_.push_back(storage);
+    }
+    for (const auto& [address, storage] : written_) {
+      if (!storage.expired()) boundary_.written.push_back(storage);
+    }
+    for (const std::shared_ptr<Storage>& storage : captured_) {
+      const int block = blocks_.at(storage.get());
+      program_.blocks[block].captured = true;
+      const bool has_no_other_owner = storage.use_count() == 1;
+      boundary_.captures.emplace(storage.get(), Capture{block, storage, has_no_other_owner ? storage : nullptr,
+                                                        storage->generation(), written_.contains(storage.get())});
+    }
+  }
+
+  Recording out_;
+  Program& program_ = out_.program;
+  Boundary& boundary_ = out_.boundary;
+  bool peers_know_;
+  std::uint64_t first_node_ = Node().sequence;
+
+  // A weak pointer also keeps the address from being used again.
+  std::unordered_map<const Storage*, std::weak_ptr<Storage>> made_, written_;
+  std::unordered_map<const Storage*, int> blocks_;
+  std::vector<std::shared_ptr<Storage>> captured_;
+  std::map<std::uint64_t, LeafState> leaves_;  // in an order that all processes share
+  std::unordered_map<const bool*, FlagState> flags_;
+  std::vector<GeneratorState> generators_;
+};
+
+}  // namespace
+
+Recording record(const detail::StepCache::Step& step, const std::vector<Tensor>& arguments, bool peers_know) {
+  return Recorder(peers_know).run(step, arguments);
+}
+
+}  // namespace ferry::compiler

@@ -1,0 +1,179 @@
+// compile(step) runs a training or inference step as fused kernels, on a GPU in one CUDA graph:
+//
+//   auto fast_step = compile([&](const Tensor& x, const Tensor& y) { ...; return loss; });
+//   Tensor loss = fast_step(batch, labels);
+//
+// The step's C++ code runs only when it is traced, so the host values that it reads are fixed then. Pass a number as an
+// argument to trace again when it changes, or as a tensor to change it for free.
+#pragma once
+
+#include <ferry/tensor.h>
+
+#include <cstddef>
+#include <functional>
+#include <iosfwd>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+namespace ferry {
+
+struct CompileOptions {
+  std::size_t cache_size = 8;   // how many traces are kept; the one that was used longest ago goes first
+  std::ostream* log = nullptr;  // receives the program as it is traced, and after each pass that changes it
+};
+
+/// The kernels of one call, run one at a time. It prints as a table.
+struct Profile {
+  struct Kernel {
+    std::string name;
+    Device device;
+    double start_us = 0, duration_us = 0;
+    std::size_t bytes = 0;  // each input and output once
+  };
+  std::vector<Kernel> kernels;
+
+  /// Writes JSON for chrome://tracing or Perfetto.
+  void save_chrome_trace(const std::string& path) const;
+};
+
+std::ostream& operator<<(std::ostream& out, const Profile& profile);
+
+namespace detail {
+
+/// Calls `on_tensor` for each tensor in `value`, and `on_number` for each number and each container's size.
+template <class T, class OnTensor, class OnNumber>
+void visit_leaves(T& value, const OnTensor& on_tensor, const OnNumber& on_number) {
+  if constexpr (std::is_same_v<std::remove_const_t<T>, Tensor>) {
+    on_tensor(value);
+  } else if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+    on_number(value);
+  } else if constexpr (requires { value.has_value(); }) {
+    on_number(value.has_value());
+    if (value.has_value()) visit_leaves(*value, on_tensor, on_number);
+  } else if constexpr (requires { value.begin(); }) {
+    on_number(value.size());
+    for (auto& part : value) visit_leaves(part, on_tensor, on_number);
+  } else {
+    static_assert(
+        requires { std::tuple_size<std::remove_const_t<T>>::value; },
+        "A compiled step takes and returns tensors, numbers, and containers, optionals and tuples of them. "
+        "Let it capture anything else.");
+    std::apply([&](auto&... parts) { (visit_leaves(parts, on_tensor, on_number), ...); }, value);
+  }
+}
+
+template <class T, class OnTensor>
+void visit_tensors(T& value, const OnTensor& on_tensor) {
+  visit_leaves(value, on_tensor, [](const auto& /*number*/) {});
+}
+
+/// The traces of one step.
+class StepCache {
+ public:
+  struct Arguments {
+    std::vector<Tensor> tensors;
+    std::string rest;  // their types, and all that is not a tensor
+  };
+
+  struct Results {
+    std::vector<Tensor> tensors;
+    std::shared_ptr<const void> rest;  // what the step returned, without its tensors
+  };
+
+  using Step = std::function<Results(const std::vector<Tensor>&)>;
+
+  explicit StepCache(const CompileOptions& options);
+  ~StepCache();
+
+  /// Whether the step must run as ordinary code: in another trace, in a recomputation, or in anomaly mode.
+  static bool stands_aside();
+
+  Results call(const Arguments& arguments, const Step& step, Profile* profile);
+  std::size_t traces() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace detail
+
+/// Copies share the step and its traces. Calls from several threads take turns.
+template <class Step>
+class Compiled {
+ public:
+  Compiled(Step step, const CompileOptions& options)
+      : step_(std::make_shared<Step>(std::move(step))), cache_(std::make_shared<detail::StepCache>(options)) {}
+
+  /// Has the effect of one call of the step. The tensors that it returns are the caller's own, without history.
+  template <class... Arguments>
+  auto operator()(const Arguments&... arguments) const {
+    return call(nullptr, arguments...);
+  }
+
+  /// Likewise, but times each kernel. The first call of a trace also compiles and tunes, so profile a later one.
+  template <class... Arguments>
+  Profile profile(const Arguments&... arguments) const {
+    Profile profile;
+    call(&profile, arguments...);
+    return profile;
+  }
+
+  /// How often the step has been traced.
+  std::size_t traces() const { return cache_->traces(); }
+
+ private:
+  using Cache = detail::StepCache;
+
+  template <class T>
+  static T with_tensors(T value, const std::vector<Tensor>& tensors) {
+    auto next = tensors.begin();
+    detail::visit_tensors(value, [&](Tensor& tensor) { tensor = *next++; });
+    return value;
+  }
+
+  template <class... Arguments, class Result = std::decay_t<std::invoke_result_t<Step&, const Arguments&...>>>
+  Result call(Profile* profile, const Arguments&... arguments) const {
+    if (Cache::stands_aside()) return (*step_)(arguments...);
+
+    Cache::Arguments flat{{}, typeid(std::tuple<Arguments...>).name()};
+    [[maybe_unused]] const auto add_tensor = [&](const Tensor& tensor) { flat.tensors.push_back(tensor); };
+    [[maybe_unused]] const auto add_number = [&](auto number) {
+      flat.rest.append(reinterpret_cast<const char*>(&number), sizeof number);
+    };
+    (detail::visit_leaves(arguments, add_tensor, add_number), ...);
+
+    const auto traced = [&](const std::vector<Tensor>& stand_ins) {
+      const auto own = with_tensors(std::tuple<Arguments...>(arguments...), stand_ins);
+      Cache::Results results;
+      if constexpr (std::is_void_v<Result>) {
+        std::apply(*step_, own);
+      } else {
+        const auto result = std::make_shared<Result>(std::apply(*step_, own));
+        detail::visit_tensors(*result, [&](Tensor& tensor) { results.tensors.push_back(std::exchange(tensor, {})); });
+        results.rest = result;
+      }
+      return results;
+    };
+    const Cache::Results results = cache_->call(flat, std::cref(traced), profile);
+    if constexpr (!std::is_void_v<Result>) {
+      return with_tensors(*static_cast<const Result*>(results.rest.get()), results.tensors);
+    }
+  }
+
+  std::shared_ptr<Step> step_;
+  std::shared_ptr<Cache> cache_;
+};
+
+template <class Step>
+[[nodiscard]] Compiled<Step> compile(Step step, const CompileOptions& options = {}) {
+  return {std::move(step), options};
+}
+
+}  // namespace ferry

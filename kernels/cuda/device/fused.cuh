@@ -1,0 +1,281 @@
+// The skeleton of every fused kernel. A block is kLanes threads along a row by kGroups rows. Each thread owns N packs
+// of V columns and takes U rows at a time, issuing all their loads before it computes. What depends on the column alone
+// is loaded once, and the folds of columns stay in registers until the block has done its share of the rows.
+//
+// A generated part supplies the loads, the stores, and all the math as two functions: of a row, and of an element. They
+// are called again after each stage of row folds; the compiler drops what a stage does not use.
+#pragma once
+
+#include "common.cuh"
+
+namespace ferry::device {
+
+template <int Count>
+struct Addresses {
+  void* at[Count];
+};
+
+/// `V` elements that lie `Step` apart, in one instruction if they are `Packed`.
+template <class S, int V, i64 Step, bool Packed, class I>
+Pack<S, V> read(const void* block, I offset) {
+  const S* from = static_cast<const S*>(block) + offset;
+  if constexpr (Packed) return *reinterpret_cast<const Pack<S, V>*>(from);
+  Pack<S, V> pack;
+#pragma unroll
+  for (int v = 0; v < V; ++v) pack.at[v] = from[v * Step];
+  return pack;
+}
+
+template <class S, int V, i64 Step, bool Packed, class I, class T>
+void write(void* block, I offset, const T* values) {
+  S* to = static_cast<S*>(block) + offset;
+  if constexpr (Packed) return store<V>(to, values);
+#pragma unroll
+  for (int v = 0; v < V; ++v) to[v * Step] = convert<S>(values[v]);
+}
+
+template <class T, int V, i64 Step, class I>
+Pack<T, V> indices(I offset) {
+  Pack<T, V> pack;
+#pragma unroll
+  for (int v = 0; v < V; ++v) pack.at[v] = T(offset + I(v * Step));
+  return pack;
+}
+
+template <class T, int V, i64 Step, bool Normal>
+Pack<T, V> random(const void* generator, u64 draw, u64 offset) {
+  const u64 seed = static_cast<const u64*>(generator)[0], counter = static_cast<const u64*>(generator)[1] + draw;
+  Pack<T, V> pack;
+#pragma unroll
+  for (int v = 0; v < V; ++v) {
+    pack.at[v] = Normal ? normal<T>(seed, counter, offset + v * Step) : uniform<T>(seed, counter, offset + v * Step);
+  }
+  return pack;
+}
+
+// The kind is a constant once the loops are unrolled.
+template <class T>
+T fold_by(Fold kind, T a, T b) {
+  if (kind == Fold::sum) return add(a, b);
+  if (kind == Fold::prod) return mul(a, b);
+  return kind == Fold::min ? minimum(a, b) : maximum(a, b);
+}
+
+template <class T>
+T identity_of(Fold kind) {
+  if (kind == Fold::sum || kind == Fold::prod) return T(kind == Fold::prod);
+  return kind == Fold::min ? fold_identity<Fold::min, T>() : fold_identity<Fold::max, T>();
+}
+
+/// One thread's work for a generated `Part`. Arrays that may be empty have one spare entry.
+template <class Part>
+class FusedThread {
+  using T = typename Part::T;
+  using I = typename Part::I;
+  using OfColumn = typename Part::OfColumn;
+  using OfRow = typename Part::OfRow;
+  using OfElement = typename Part::OfElement;
+  static constexpr int V = Part::V, N = Part::N, U = Part::U, kLanes = Part::kLanes, kGroups = Part::kGroups;
+  static constexpr int kRowFolds = Part::kRowFolds, kColumnFolds = Part::kColumnFolds, kStores = Part::kStores;
+  static constexpr I kRows = Part::kRows, kPacks = Part::kColumns / V, kTile = kLanes * N, kBand = kGroups * U;
+  static constexpr I kBands = (kRows + kBand - 1) / kBand;
+
+ public:
+  FusedThread(void* const* blocks, I block)
+      : blocks_(blocks),
+        chunk_(block / Part::kTiles),
+        first_pack_(in_turn(block % Part::kTiles, Part::kTiles) * kTile + lane()) {}
+
+  __forceinline__ void run() {
+#pragma unroll
+    for (int n = 0; n < N; ++n) of_column_[n] = Part::load_column(blocks_, column(first_pack_ + n * kLanes));
+#pragma unroll
+    for (int i = 0; i < kColumnFolds * N * V; ++i) {
+      totals_[i / (N * V)][i / V % N][i % V] = identity_of<T>(Part::column_fold(i / (N * V)));
+    }
+    if constexpr (Part::kChunks == kBands) {
+      run_band(chunk_);
+    } else {
+#pragma unroll 1
+      for (I band = chunk_; band < kBands; band += Part::kChunks) run_band(band);
+    }
+    if constexpr (kColumnFolds > 0) store_columns();
+  }
+
+ private:
+  static I lane() { return threadIdx.x % kLanes; }
+  static I group() { return threadIdx.x / kLanes; }
+  static I in_turn(I turn, I count) { return Part::kBackwards ? count - 1 - turn : turn; }
+
+  // Threads beyond an edge load the last row or pack again: a branch would make each load wait for the one before.
+  static bool has_row(I row) { return kRows % kBand == 0 || row < kRows; }
+  static bool has_pack(I pack) { return kPacks % kTile == 0 || pack < kPacks; }
+  static I column(I pack) { return (has_pack(pack) ? pack : kPacks - 1) * V; }
+  static I clamped(I row) { return has_row(row) ? row : kRows - 1; }
+
+  __forceinline__ void load_elements(I row, I first_pack, OfElement (&elements)[N]) const {
+#pragma unroll
+    for (int n = 0; n < N; ++n)
+      elements[n] = Part::load_element(blocks_, clamped(row), column(first_pack + n * kLanes));
+  }
+
+  __forceinline__ void run_band(I band) {
+    const I top = in_turn(band, kBands) * kBand + group();
+    OfRow of_row[U];
+    OfElement elements[U][N];
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      of_row[u] = Part::load_row(blocks_, clamped(top + u * kGroups));
+      load_elements(top + u * kGroups, first_pack_, elements[u]);
+    }
+#pragma unroll
+    for (int u = 0; u < U; ++u) run_row(top + u * kGroups, of_row[u], elements[u]);
+  }
+
+  /// Calls `visit(n, pack, of_column, of_element)` for this thread's packs of a row, in the pass after `Stage` folds.
+  /// A row that is too long for registers is streamed: the first pass leaves it in shared memory, if that has room.
+  template <int Stage, class Visit>
+  __forceinline__ void for_each_pack(I row, const OfElement (&held)[N], Visit visit) const {
+    extern __shared__ __align__(64) u8 shared[];
+    [[maybe_unused]] OfElement* copy = reinterpret_cast<OfElement*>(shared);
+    if constexpr (Part::kShared && Stage > 0) {
+#pragma unroll 2
+      for (I pack = lane(); pack < kPacks; pack += kLanes)
+        visit(0, pack, Part::load_column(blocks_, pack * V), OfElement(copy[pack]));
+    } else if constexpr (Part::kStreamed) {
+#pragma unroll 1
+      for (I first = lane(); first < kPacks; first += kTile) {
+        OfElement elements[N];
+        load_elements(row, first, elements);
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+          const I pack = first + n * kLanes;
+          if (Part::kShared && has_pack(pack)) copy[pack] = elements[n];
+          visit(n, pack, Part::load_column(blocks_, column(pack)), elements[n]);
+        }
+      }
+    } else {
+#pragma unroll
+      for (int n = 0; n < N; ++n) visit(n, first_pack_ + n * kLanes, of_column_[n], held[n]);
+    }
+  }
+
+  template <int Stage>
+  __forceinline__ void fold_stages(I row, const OfRow& of_row, const OfElement (&held)[N], T* folded) const {
+    if constexpr (Stage < Part::kStages) {
+      T per_row[Part::kValues], totals[kRowFolds];
+      Part::compute_row(of_row, folded, per_row);
+#pragma unroll
+      for (int f = 0; f < kRowFolds; ++f) totals[f] = identity_of<T>(Part::row_fold(f));
+      for_each_pack<Stage>(row, held, [&](int /*n*/, I pack, const OfColumn& of_column, const OfElement& of_element) {
+        T own[kRowFolds];
+#pragma unroll
+        for (int v = 0; v < V; ++v) {
+          T terms[kRowFolds], results[kStores];
+          Part::compute(of_column, per_row, of_element, v, terms, results);
+#pragma unroll
+          for (int f = 0; f < kRowFolds; ++f) {
+            own[f] = v == 0 ? terms[f] : fold_by(Part::row_fold(f), own[f], terms[f]);
+          }
+        }
+#pragma unroll
+        for (int f = 0; f < kRowFolds; ++f) {
+          const Fold kind = Part::row_fold(f);
+          totals[f] = fold_by(kind, totals[f], has_pack(pack) ? own[f] : identity_of<T>(kind));
+        }
+      });
+      fold_lanes<Stage>(totals, folded);
+      fold_stages<Stage + 1>(row, of_row, held, folded);
+    }
+  }
+
+  template <int Stage>
+  __forceinline__ static void fold_lanes(const T* totals, T* folded) {
+    constexpr int kWarps = kLanes / 32;
+    __shared__ T of_warp[kWarps > 1 ? kRowFolds : 1][32];
+    if (kWarps > 1) __syncthreads();  // the last row may still be reading
+#pragma unroll
+    for (int f = 0; f < kRowFolds; ++f) {
+      if (Part::stage(f) != Stage) continue;
+      folded[f] = fold_in_warp<(kWarps > 1 ? 32 : kLanes)>(Part::row_fold(f), totals[f]);
+      if (kWarps > 1 && threadIdx.x % 32 == 0) of_warp[f][threadIdx.x / 32] = folded[f];
+    }
+    if constexpr (kWarps > 1) {
+      __syncthreads();
+#pragma unroll
+      for (int f = 0; f < kRowFolds; ++f) {
+        if (Part::stage(f) != Stage) continue;
+        folded[f] = fold_in_warp<kWarps>(Part::row_fold(f), of_warp[f][group() * kWarps + threadIdx.x % kWarps]);
+      }
+    }
+  }
+
+  template <int Width>
+  __forceinline__ static T fold_in_warp(Fold kind, T value) {
+#pragma unroll
+    for (int gap = Width / 2; gap > 0; gap /= 2) value = fold_by(kind, value, __shfl_xor_sync(~0U, value, gap));
+    return value;
+  }
+
+  __forceinline__ void run_row(I row, const OfRow& of_row, const OfElement (&held)[N]) {
+    T folded[kRowFolds + 1] = {}, terms[kRowFolds + 1], results[kStores];
+    fold_stages<0>(row, of_row, held, folded);
+    T per_row[Part::kValues];
+    Part::compute_row(of_row, folded, per_row);
+    for_each_pack<Part::kStages>(row, held, [&](int n, I pack, const OfColumn& of_column, const OfElement& of_element) {
+      T packs[kStores][V];
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        Part::compute(of_column, per_row, of_element, v, terms, results);
+#pragma unroll
+        for (int s = 0; s < kStores; ++s) packs[s][v] = results[s];
+      }
+      if (has_row(row) && has_pack(pack)) Part::store_elements(blocks_, row, pack * V, packs);
+#pragma unroll
+      for (int i = 0; i < kColumnFolds * V; ++i) {
+        T& total = totals_[i / V][n][i % V];
+        if (has_row(row)) total = fold_by(Part::column_fold(i / V), total, packs[i / V][i % V]);
+      }
+    });
+    if constexpr (Part::kStoresRows) {
+      // Lane 0 may overwrite what the others load.
+      kLanes > 32 ? __syncthreads() : __syncwarp();
+      Part::compute(of_column_[0], per_row, held[0], 0, terms, results);
+      if (has_row(row) && lane() == 0) Part::store_row(blocks_, row, results);
+    }
+  }
+
+  /// The folds of columns are the first stores.
+  __forceinline__ void store_columns() const {
+    __shared__ T of_thread[kGroups][kLanes * V];
+#pragma unroll
+    for (int i = 0; i < kColumnFolds * N; ++i) {
+      const int f = i / N, n = i % N;
+      __syncthreads();
+#pragma unroll
+      for (int v = 0; v < V; ++v) of_thread[group()][lane() * V + v] = totals_[f][n][v];
+      __syncthreads();
+      for (I at = threadIdx.x; at < kLanes * V; at += kLanes * kGroups) {
+        T total = of_thread[0][at];
+#pragma unroll
+        for (int g = 1; g < kGroups; ++g) total = fold_by(Part::column_fold(f), total, of_thread[g][at]);
+        const I column = (first_pack_ - lane() + n * kLanes) * V + at;
+        if (column < Part::kColumns) Part::store_column(blocks_, f, chunk_, column, total);
+      }
+    }
+  }
+
+  void* const* blocks_;
+  I chunk_, first_pack_;
+  OfColumn of_column_[N];
+  T totals_[kColumnFolds + 1][N][V];
+};
+
+/// For a chain of parts, where one block does the work of all that each would have had.
+template <class Part>
+__forceinline__ void run_in_one_block(void* const* blocks) {
+#pragma unroll 1
+  for (int block = 0; block < Part::kTiles * Part::kChunks; ++block) FusedThread<Part>(blocks, block).run();
+}
+
+}  // namespace ferry::device

@@ -1,0 +1,97 @@
+// Compiles a step's fused kernels side by side, while the calling thread goes on to load and tune the vendors' ones.
+#include <atomic>
+#include <future>
+#include <map>
+#include <thread>
+
+#include "kernels/cpu/threads.h"
+#include "kernels/cuda/fused_source.h"
+#include "kernels/cuda/fused_tiling.h"
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/settings.h"
+
+namespace ferry::kernels {
+namespace {
+
+cuda::Hardware hardware_of(CudaStream& stream) {
+  constexpr int kForFolds = 2048;
+  return {stream.gpu().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          static_cast<std::size_t>(stream.gpu().attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) -
+                                   kForFolds)};
+}
+
+/// Compiles sources in the order that they were added.
+class Compilers {
+ public:
+  std::shared_future<cuda::Cubin> add(const cuda::KernelSource& source, int architecture) {
+    const auto [entry, is_new] = results_.try_emplace(source.code);
+    if (is_new) {
+      jobs_.emplace_back([=] { return compile_cached(source, architecture, settings().cache_directory); });
+      entry->second = jobs_.back().get_future();
+    }
+    return entry->second;
+  }
+
+  void start() {
+    results_.clear();
+    while (threads_.size() < std::min<std::size_t>(cpu::thread_count(), jobs_.size())) {
+      threads_.emplace_back([this](const std::stop_token& stop) {
+        for (std::size_t job = 0; !stop.stop_requested() && (job = next_++) < jobs_.size();) jobs_[job]();
+      });
+    }
+  }
+
+ private:
+  std::map<std::string, std::shared_future<cuda::Cubin>> results_;
+  std::vector<std::packaged_task<cuda::Cubin()>> jobs_;
+  std::atomic<std::size_t> next_{0};
+  std::vector<std::jthread> threads_;  // last, so that they stop first
+};
+
+class CudaKernel final : public FusedKernel {
+ public:
+  CudaKernel(CudaStream& stream, const Bundle& bundle, const std::shared_ptr<Compilers>& compilers)
+      : made_(bundle, hardware_of(stream)), kernel_(cuda::find_kernel(stream, made_.source.code)) {
+    if (kernel_ != nullptr) return;
+    cubin_ = compilers->add(made_.source, stream.gpu().architecture());
+    compilers_ = compilers;
+  }
+
+  void run(Stream& any_stream, std::span<void* const> blocks) const override {
+    auto& stream = static_cast<CudaStream&>(any_stream);
+    if (kernel_ == nullptr) {
+      kernel_ = cuda::add_kernel(stream, made_.source.code, cubin_.get());
+      cubin_ = {};
+      compilers_ = nullptr;
+    }
+    cuda::Words addresses;
+    for (const int block : made_.blocks) addresses.add(stream.checked(blocks[block]));
+    void* parameter = const_cast<void*>(addresses.data());
+    launch_with(stream, kernel_, {made_.grid}, {made_.threads}, &parameter, cuda::Blocks::independent,
+                made_.shared_bytes);
+  }
+
+ private:
+  cuda::FusedSource made_;
+  mutable cuda::Kernel kernel_;
+  mutable std::shared_future<cuda::Cubin> cubin_;
+  mutable std::shared_ptr<Compilers> compilers_;
+};
+
+}  // namespace
+
+FusedKernels build_fused(CudaStream& stream, std::span<const Bundle* const> bundles) {
+  const auto compilers = std::make_shared<Compilers>();
+  FusedKernels kernels;
+  for (const Bundle* bundle : bundles)
+    kernels.push_back(std::make_unique<const CudaKernel>(stream, *bundle, compilers));
+  compilers->start();
+  return kernels;
+}
+
+int64_t best_chunks(CudaStream& stream, const Fusion& fusion) {
+  return cuda::Tiling(fusion, hardware_of(stream).processors, cuda::Company::none).best_chunks;
+}
+
+}  // namespace ferry::kernels

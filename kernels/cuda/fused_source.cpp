@@ -1,0 +1,267 @@
+#include "kernels/cuda/fused_source.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/cuda/codegen.h"
+#include "kernels/cuda/fused_tiling.h"
+#include "kernels/fail.h"
+
+namespace ferry::kernels::cuda {
+namespace {
+
+using Value = Fusion::Value;
+using Store = Fusion::Store;
+
+/// Terms to add to an offset, for where step `position` of `walk` lies.
+std::string offset_terms(const Walk& walk, std::string_view position) {
+  std::string terms;
+  int64_t inner = 1;
+  for (const Walk::Leg& leg : walk.legs()) {
+    const bool outermost = &leg == &walk.legs().back();
+    if (leg.step != 0) {
+      terms += concat(" + ", position, inner > 1 ? concat(" / I(", inner, ')') : "",
+                      outermost ? "" : concat(" % I(", leg.size, ')'), " * I(", leg.step, ')');
+    }
+    inner *= leg.size;
+  }
+  return terms;
+}
+
+constexpr std::string_view kPart = R"(struct $ {
+  using T = $;
+  using I = $;
+  static constexpr I kRows = $, kColumns = $, kTiles = $, kChunks = $;
+  static constexpr int V = $, N = $, U = $, kLanes = $, kGroups = $;
+  static constexpr int kValues = $, kStages = $, kRowFolds = $, kColumnFolds = $, kStores = $;
+  static constexpr bool kStreamed = $, kShared = $, kBackwards = $, kStoresRows = $;
+  static constexpr int stage(int f) { constexpr int all[] = {$0}; return all[f]; }
+  static constexpr Fold row_fold(int f) { constexpr Fold all[] = {$Fold()}; return all[f]; }
+  static constexpr Fold column_fold(int f) { constexpr Fold all[] = {$Fold()}; return all[f]; }
+
+  struct OfColumn {$ };
+  struct OfRow {$ };
+  struct OfElement {$ };
+  static OfColumn load_column(void* const* p, I column) { return {$}; }
+  static OfRow load_row(void* const* p, I row) { return {$}; }
+  static OfElement load_element(void* const* p, I row, I column) { return {$}; }
+
+  __forceinline__ static void compute_row(const OfRow& r, const T* folded, T* per_row) {
+$  }
+  __forceinline__ static void compute(const OfColumn& c, const T* per_row, const OfElement& e, int v, T* terms,
+                                      T* results) {
+$  }
+
+  static void store_elements(void* const* p, I row, I column, const T (*packs)[V]) {
+$  }
+  static void store_row(void* const* p, I row, const T* results) {
+$  }
+  static void store_column(void* const* p, int f, I chunk, I column, T total) {
+$  }
+};
+)";
+
+constexpr std::string_view kKernel = R"(#include "fused.cuh"
+namespace ferry::device {
+$
+__global__ void __launch_bounds__($, $) fused(const __grid_constant__ Addresses<$> p) {
+$}
+}
+)";
+
+/// `form` with the parts in the places of its dollar signs.
+template <class... Parts>
+std::string filled(std::string_view form, const Parts&... parts) {
+  std::string text;
+  const auto fill = [&](const std::string& part) {
+    const std::size_t place = form.find('$');
+    text.append(form.substr(0, place)).append(part);
+    form.remove_prefix(place + 1);
+  };
+  (fill(concat(parts)), ...);
+  return text.append(form);
+}
+
+std::size_t rounded_up(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+class PartWriter {
+ public:
+  PartWriter(const Fusion& fusion, const Tiling& tiling, std::vector<int>& blocks)
+      : fusion_(fusion), tiling_(tiling), blocks_(blocks), stores_(fusion.stores) {
+    std::stable_partition(stores_.begin(), stores_.end(), [](const Store& store) { return store.fold.has_value(); });
+    for (const Value& value : fusion.values) add_value(value);
+    for (std::size_t s = 0; s < stores_.size(); ++s) add_store(s);
+  }
+
+  /// What a copy of one row's loads takes.
+  std::size_t row_bytes() const {
+    return rounded_up(element_bytes_, element_alignment_) * (tiling_.columns / tiling_.width);
+  }
+
+  std::string text(std::string_view name, bool shared) const {
+    const Tiling& t = tiling_;
+    const auto& [column, row, element] = levels_;
+    return filled(kPart, name, fusion_.compute, reach_ < int64_t{1} << 31 ? "u32" : "u64", t.rows, t.columns, t.tiles,
+                  t.chunks, t.width, t.packs, t.rows_at_once, t.lanes, t.groups, fusion_.values.size(), stages_,
+                  row_folds_, column_folds_, stores_.size(), t.streamed, shared, fusion_.backwards,
+                  !row_stores_.empty(), stage_table_, row_table_, column_table_, column.members, row.members,
+                  element.members, column.loads, row.loads, element.loads, row_math_, math_, element_stores_,
+                  row_stores_, column_stores_);
+  }
+
+ private:
+  /// The operands that change with the same things, and are loaded together.
+  struct Level {
+    const char* variable;
+    std::string members = {}, loads = {};
+  };
+
+  /// How a thread reaches a pack of a region.
+  struct Access {
+    int64_t width, step;
+    bool packed;
+    std::string offset;
+
+    std::string arguments(DType dtype) const { return concat('<', dtype, ", ", width, ", ", step, ", ", packed, '>'); }
+  };
+
+  Access access(const Region& region, bool whole_pack) {
+    const auto [along, down] = region.walk.cut(tiling_.columns);
+    const int64_t step = along.legs().empty() ? 0 : along.legs()[0].step;
+    const int64_t width = whole_pack && step != 0 ? tiling_.width : 1;
+    const auto aligned = [&](const Walk::Leg& leg) { return leg.step % width == 0; };
+    const bool packed = step == 1 && region.offset % width == 0 &&
+                        std::all_of(region.walk.legs().begin() + 1, region.walk.legs().end(), aligned);
+    reach_ = std::max(reach_, region.offset + region.walk.extent());
+    return {width, step, packed,
+            concat("I(", region.offset, ')', offset_terms(down, "row"), offset_terms(along, "column"))};
+  }
+
+  std::string address(int block) {
+    const auto slot = static_cast<std::size_t>(std::find(blocks_.begin(), blocks_.end(), block) - blocks_.begin());
+    if (slot == blocks_.size()) blocks_.push_back(block);
+    return concat("p[", slot, ']');
+  }
+
+  /// Adds it to the loads of its level, and returns its value for lane `v` of the pack.
+  std::string load(const Value& value, const std::string& name) {
+    const auto [along, down] = value.region.walk.cut(tiling_.columns);
+    const Access at = access(value.region, true);
+    const bool per_column = down.stays() && tiling_.rows > 1;
+    Level& level = levels_.at(along.stays() ? 1 : per_column ? 0 : 2);
+    const DType dtype = value.kind == Value::Kind::load ? value.region.dtype : fusion_.compute;
+    if (&level == &levels_.back()) {
+      const std::size_t bytes = at.width * itemsize(dtype);
+      element_bytes_ = rounded_up(element_bytes_, bytes) + bytes;
+      element_alignment_ = std::max(element_alignment_, bytes);
+    }
+    level.members += concat(" Pack<", dtype, ", ", at.width, "> ", name, ';');
+    if (value.kind == Value::Kind::load) {
+      level.loads += concat("read", at.arguments(dtype), '(', address(value.region.block), ", ");
+    } else if (value.kind == Value::Kind::index) {
+      level.loads += concat("indices<T, ", at.width, ", ", at.step, ">(");
+    } else {
+      level.loads += concat("random<T, ", at.width, ", ", at.step, ", ", value.kind == Value::Kind::normal, ">(",
+                            address(value.region.block), ", ", value.draw, "ULL, ");
+    }
+    level.loads += at.offset + "), ";
+    return concat("convert<T>(", level.variable, '.', name, at.width > 1 ? ".at[v])" : ".at[0])");
+  }
+
+  void add_value(const Value& value) {
+    const std::string name = concat('v', stage_of_.size());
+    int stage = 0;
+    for (const int argument : value.arguments()) stage = std::max(stage, stage_of_[argument]);
+    std::string expression;
+    if (value.has_region()) {
+      expression = load(value, name);
+    } else if (value.kind == Value::Kind::call) {
+      expression = spell(value.instruction);
+    } else {
+      math_ += concat("    terms[", row_folds_, "] = v", value.arguments()[0], ";\n");
+      expression = concat("folded[", row_folds_++, ']');
+      stage_table_ += concat(stage, ", ");
+      row_table_ += concat(spell(value.fold), ", ");
+      stages_ = std::max(stages_, ++stage);
+    }
+    // The compiler would not take a function with branches, such as log, out of the loop over a row.
+    const auto is_per_row = [&](int argument) { return per_row_[argument]; };
+    per_row_.push_back(value.has_region()
+                           ? value.region.walk.cut(tiling_.columns).first.stays()
+                           : value.kind == Value::Kind::fold || std::ranges::all_of(value.arguments(), is_per_row));
+    if (per_row_.back()) {
+      const std::string place = concat("per_row[", stage_of_.size(), ']');
+      row_math_ += concat("    const T ", name, " = ", place, " = ", std::exchange(expression, place), ";\n");
+    }
+    math_ += concat("    const T ", name, " = ", expression, ";\n");
+    stage_of_.push_back(stage);
+  }
+
+  void add_store(std::size_t s) {
+    const Store& store = stores_[s];
+    const DType dtype = store.region.dtype;
+    const Instruction& last = fusion_.values[store.value].instruction;
+    const bool rounds_anyway = !store.fold && ((dtype == bf16 && last.function == Function::as_bf16) ||
+                                               (dtype == f16 && last.function == Function::as_f16));
+    math_ += concat("    results[", s, "] = v", rounds_anyway ? last.arguments[0] : store.value, ";\n");
+
+    const bool per_row = fusion_.is_per_row(store.region);
+    const Access at = access(store.region, !store.fold && !per_row);
+    const std::string call = concat("write", at.arguments(dtype), '(', address(store.region.block), ", ", at.offset);
+    if (store.fold) {
+      column_table_ += concat(spell(*store.fold), ", ");
+      column_stores_ += concat("    if (f == ", column_folds_++, ") {\n");
+      if (store.divisor != 1) column_stores_ += concat("      total /= ", spell({.constant = store.divisor}), ";\n");
+      column_stores_ += concat("      ", call, " + chunk * kColumns, &total);\n    }\n");
+    } else if (per_row) {
+      row_stores_ += concat("    ", call, ", &results[", s, "]);\n");
+    } else {
+      element_stores_ += concat("    ", call, ", packs[", s, "]);\n");
+    }
+  }
+
+  const Fusion& fusion_;
+  const Tiling& tiling_;
+  std::vector<int>& blocks_;
+  std::vector<Store> stores_;
+  std::array<Level, 3> levels_{Level{"c"}, Level{"r"}, Level{"e"}};  // of a column, a row and an element
+  std::vector<int> stage_of_;  // for each value, how many stages of folds come before it
+  std::vector<bool> per_row_;  // and whether it is the same all along a row
+  int stages_ = 0, row_folds_ = 0, column_folds_ = 0;
+  std::size_t element_bytes_ = 0, element_alignment_ = 1;  // of the struct OfElement
+  int64_t reach_ = fusion_.count;
+  std::string row_math_, math_, element_stores_, row_stores_, column_stores_, stage_table_, row_table_, column_table_;
+};
+
+}  // namespace
+
+FusedSource::FusedSource(const Bundle& bundle, const Hardware& hardware) {
+  const auto company = bundle.size() == 1 ? Company::none : is_chain(bundle) ? Company::chain : Company::batch;
+  std::string parts, calls;
+  auto unfenced = bundle.begin();  // the first part since the last barrier
+  for (auto part = bundle.begin(); part != bundle.end(); ++part) {
+    const Tiling tiling(*part, hardware.processors, company);
+    const PartWriter writer(*part, tiling, blocks);
+    const std::string name = concat("Part", part - bundle.begin());
+    if (tiling.streamed && writer.row_bytes() <= std::min(kMostSharedRowBytes, hardware.shared_bytes))
+      shared_bytes = writer.row_bytes();
+    parts += writer.text(name, shared_bytes > 0);
+    threads = tiling.threads();
+    if (company != Company::chain) {
+      if (part + 1 != bundle.end()) calls += concat("  if (blockIdx.x < ", grid + tiling.blocks(), ")\n  ");
+      calls += concat("  return FusedThread<", name, ">(p.at, blockIdx.x - ",
+                      std::exchange(grid, grid + tiling.blocks()), ").run();\n");
+      continue;
+    }
+    if (std::any_of(unfenced, part, [&](const Fusion& earlier) { return conflict(earlier, *part); })) {
+      calls += "  __syncthreads();\n";
+      unfenced = part;
+    }
+    calls += concat("  run_in_one_block<", name, ">(p.at);\n");
+    grid = 1;
+  }
+  const int resident = threads <= 256 || shared_bytes > 0 ? 2 : 1;
+  source = {filled(kKernel, parts, threads, resident, blocks.size(), calls), "fused", /*contract=*/false};
+}
+
+}  // namespace ferry::kernels::cuda

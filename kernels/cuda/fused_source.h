@@ -1,0 +1,26 @@
+// Writes the CUDA of a fused kernel: for each fusion a struct that device/fused.cuh runs.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/compiler.h"
+#include "kernels/fusion.h"
+
+namespace ferry::kernels::cuda {
+
+struct Hardware {
+  int processors;
+  std::size_t shared_bytes;  // that a block can ask for
+};
+
+/// Sizes and layouts are constants in it and addresses are not, so the layers of a model share their kernels.
+struct FusedSource {
+  FusedSource(const Bundle& bundle, const Hardware& hardware);
+
+  KernelSource source;
+  std::vector<int> blocks;  // whose addresses are the kernel's parameter
+  int64_t grid = 0, threads = 0;
+  std::size_t shared_bytes = 0;
+};
+
+}  // namespace ferry::kernels::cuda

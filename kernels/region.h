@@ -1,0 +1,68 @@
+// How a fused kernel reaches memory. Its elements are numbered from 0, and each operand maps that number to an offset.
+// Shapes play no part, so ops fuse across reshapes.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "kernels/buffer.h"
+
+namespace ferry::kernels {
+
+/// Nested loops, the innermost first, in their one shortest form: equal maps compare equal.
+class Walk {
+ public:
+  struct Leg {
+    int64_t size, step;
+    bool operator==(const Leg&) const = default;
+  };
+
+  /// Adds loops around those that it has.
+  Walk& then(int64_t size, int64_t step);
+  Walk& then(const Walk& outer);
+
+  const SmallVector<Leg, 3>& legs() const { return legs_; }
+
+  /// How many different elements it visits.
+  int64_t distinct() const;
+
+  /// Elements of memory from the first to the last, inclusive.
+  int64_t extent() const;
+
+  bool stays() const { return distinct() == 1; }
+
+  /// Whether it goes through memory in order, without gaps or repeats.
+  bool is_linear() const { return legs_.empty() || (legs_.size() == 1 && legs_[0].step == 1); }
+
+  /// Its first `count` steps, and the loops around them. `common_sizes` must allow a cut there.
+  std::pair<Walk, Walk> cut(int64_t count) const;
+
+  /// Its step in each loop of `sizes`, which `common_sizes` gave.
+  Strides steps_in(const Shape& sizes) const;
+
+  bool operator==(const Walk&) const = default;
+
+ private:
+  SmallVector<Leg, 3> legs_;
+};
+
+/// The fewest nested loops, the innermost first, that all the walks can follow and that can be cut after `cut` steps.
+/// There are none for walks such as 2 x 3 and 3 x 2.
+std::optional<Shape> common_sizes(std::span<const Walk* const> walks, int64_t cut = 1);
+
+/// Elements of a numbered block of memory. Blocks start at multiples of 256 bytes on a GPU.
+struct Region {
+  int block = -1;
+  DType dtype = f32;
+  int64_t offset = 0;
+  Walk walk = {};
+
+  std::size_t bytes() const { return walk.distinct() * itemsize(dtype); }
+  bool operator==(const Region&) const = default;
+};
+
+/// False only if they certainly share no element. It sees that neighbouring column ranges of a matrix do not.
+bool may_overlap(const Region& a, const Region& b);
+
+}  // namespace ferry::kernels

@@ -1,0 +1,50 @@
+// NVRTC needs no GPU, so each form that the generator of fused kernels can write is compiled wherever CUDA was built.
+#include "kernels/cuda/fused_source.h"
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::kernels;
+
+namespace {
+
+/// It reads every kind of operand. Its folds of rows come in two stages.
+Fusion everything(DType compute, int64_t rows, int64_t columns, bool folds_rows, bool folds_columns) {
+  using Kind = Fusion::Value::Kind;
+  const auto walk = [&](int64_t along, int64_t down) { return Walk().then(columns, along).then(rows, down); };
+  Fusion fusion{compute, rows * columns, folds_rows || folds_columns ? columns : 0};
+  int value = fusion.constant(0.5);
+  for (const Fusion::Value& input : {Fusion::Value{Kind::load, {1, bf16, 0, walk(1, columns)}},
+                                     {Kind::load, {2, f32, 1, walk(1, 0)}},
+                                     {Kind::load, {3, boolean, 0, walk(0, 1)}},
+                                     {Kind::index, {-1, i64, 0, walk(rows, 1)}},
+                                     {compute == i64 ? Kind::index : Kind::normal, {4, i64, 0, walk(0, 1)}}}) {
+    value = fusion.call(kernels::Function::add, {value, fusion.add(input)});
+  }
+  for (const Fold fold : {Fold::max, Fold::sum}) {
+    if (!folds_rows) continue;
+    const int folded = fusion.add({.kind = Kind::fold, .instruction = {.arguments = {value}}, .fold = fold});
+    fusion.stores = {{{5, compute, 0, walk(0, 1)}, folded}};
+    value = fusion.call(kernels::Function::sub, {value, folded});
+  }
+  fusion.stores.push_back({{6, f16, 0, walk(1, columns)}, fusion.rounded(value, f16)});
+  if (folds_columns) fusion.stores.push_back({{7, compute, 0, walk(1, 0)}, value, Fold::sum, 3});
+  return fusion;
+}
+
+}  // namespace
+
+TEST_CASE("fused kernels compile", "[nvrtc]") {
+  Fusion fill{f32, 7};
+  fill.stores = {{{8, f32, 0, Walk().then(7, 1)}, fill.constant(1)}};
+  const std::vector<Bundle> bundles{
+      {everything(f32, 5000, 64, false, false)},
+      {everything(f32, 5000, 768, true, true)},
+      {everything(f64, 300, 9001, true, false)},
+      {everything(i64, 1 << 27, 24, false, true)},
+      {everything(f32, 20, 10, true, false), everything(i64, 1, 7, false, false)},
+      {everything(f32, 2000, 10, true, false), fill},
+  };
+  for (const Bundle& bundle : bundles) {
+    CHECK(cuda::compile(cuda::FusedSource(bundle, {132, 200000}).source, 90).image.starts_with("\177ELF"));
+  }
+}
