@@ -19,6 +19,15 @@ void add_op(const std::string& name, DType dtype, int passes, const std::functio
   });
 }
 
+/// A layer that is written from primitives, of a bf16 input and a weight for each column.
+void add_compiled(const std::string& name, const Shape& shape, const std::function<Tensor(Input, Input)>& layer) {
+  bench::add(name + "_compiled_bf16", cuda(), 10, [=]() -> bench::Case {
+    const Tensor x = randn(shape, {bf16, cuda()}), weight = randn({shape.back()}, {bf16, cuda()});
+    const auto step = compile([=](Input input) { return layer(input, weight); });
+    return {[=] { step(x); }, bytes(x) + bytes(step(x))};
+  });
+}
+
 /// Times a layer on bf16, forward and then backward alone. Backward counts the input twice if it `rereads` it.
 template <class Make>
 void add_layer(const std::string& name, const Shape& shape, const Make& make, bool rereads = true) {
@@ -57,6 +66,14 @@ int main(int argc, char** argv) {
   add_op("sum_dim1", f32, 1, [](Input a, Input /*b*/) { return sum(a, 1); });
   add_op("gelu", bf16, 2, [](Input a, Input /*b*/) { return gelu(a, Approximate::tanh); });
   add_op("softmax", bf16, 2, [](Input a, Input /*b*/) { return softmax(a, 1); });
+  add_compiled("own_rms_norm_768", {262144, 768}, [](Input x, Input weight) {
+    const Tensor wide = x.to(f32);
+    return (wide * rsqrt(mean(wide * wide, -1, true) + 1e-6)).to(x.dtype()) * weight;
+  });
+  add_compiled("own_gate_8192", {16384, 8192}, [](Input x, Input /*weight*/) {
+    const std::vector<Tensor> halves = chunk(x, 2, -1);
+    return halves[0] * sigmoid(halves[0]) * halves[1];
+  });
   add_layer("layer_norm_768", {262144, 768}, [] {
     nn::LayerNorm norm(768);
     norm.to(bf16);

@@ -1,0 +1,35 @@
+// Whole training steps: zero_grad, forward, loss, backward and the optimizer, on data that is already on the device.
+// bench/torch_workloads.py has the same ones in PyTorch.
+#pragma once
+
+#include <ferry/ferry.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace bench {
+
+struct Workload {
+  std::shared_ptr<ferry::nn::Module> model;
+  std::shared_ptr<ferry::optim::Optimizer> optimizer;
+  ferry::StateDict data;
+  std::function<ferry::Tensor()> forward;  // gives the loss
+  std::optional<ferry::DType> autocast = {};
+
+  /// If it is defined, each step writes its loss here. It stays on the device, as that of a graph in PyTorch does.
+  ferry::Tensor loss = {};
+
+  void step() const;
+};
+
+struct Recipe {
+  std::string name;
+  int calls;  // in one timed batch
+  Workload (*make)(const ferry::Device& device);
+};
+
+const std::vector<Recipe>& recipes();
+
+}  // namespace bench

@@ -1,0 +1,264 @@
+#!/usr/bin/env python3
+"""PyTorch's half of bench/compare: trains one workload in one mode, and prints its figures and losses as JSON.
+
+Modes: eager; graph (the whole step in one CUDA graph); compile (torch.compile); compile-graph (compiled, then captured
+whole); autotune-graph (the same with max-autotune, which takes minutes for the large models).
+Members have the names of those in bench/steps/workloads.cpp, so that both can start from one file.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+MODES = ("eager", "graph", "compile", "compile-graph", "autotune-graph")
+WARM_UP = 3
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    data: dict[str, Tensor]
+    loss: Callable[[], Tensor]
+    bf16: bool
+    calls: int  # in one timed batch
+
+
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True, capturable=True)
+
+
+def toy() -> Workload:
+    first, second = nn.Linear(10, 10), nn.Linear(10, 5)
+    model = nn.ModuleDict({"first": first, "second": second})
+    x, y0, y1 = torch.randn(20, 10), torch.randn(20, 10), torch.randn(20, 5)
+
+    def loss() -> Tensor:
+        hidden = first(x).relu()
+        return F.mse_loss(second(hidden), y1) + F.mse_loss(hidden, y0)
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, fused=True)
+    return Workload(model, optimizer, {"x": x, "y0": y0, "y1": y1}, loss, False, 2000)
+
+
+def mlp() -> Workload:
+    model = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+    x, y = torch.randn(128, 784), torch.randint(10, (128,))
+    return Workload(model, adamw(model), {"x": x, "y": y}, lambda: F.cross_entropy(model(x), y), False, 100)
+
+
+def predicting(model: nn.Module, words: int, shape: tuple[int, int], calls: int) -> Workload:
+    x, y = torch.randint(words, (2, *shape))
+
+    def loss() -> Tensor:
+        return F.cross_entropy(model(x).flatten(0, 1), y.flatten())
+
+    return Workload(model, adamw(model), {"x": x, "y": y}, loss, True, calls)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.layers, self.head = nn.Embedding(16000, 512), nn.LSTM(512, 512, 2), nn.Linear(512, 16000)
+
+    def forward(self, words: Tensor) -> Tensor:
+        return self.head(self.layers(self.table(words))[0])
+
+
+def lstm() -> Workload:
+    return predicting(LanguageModel(), 16000, (50, 64), 20)
+
+
+def dcgan() -> Workload:
+    seed, up = nn.Linear(100, 4 * 4 * 512, bias=False), nn.Sequential()
+    down = nn.Sequential(nn.Conv2d(3, 64, 4, 2, 1, bias=False), nn.LeakyReLU(0.2))
+    for wide, narrow in ((512, 256), (256, 128), (128, 64), (64, 3)):
+        up.extend([nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False)])
+    for narrow in (64, 128, 256):
+        down.extend([nn.Conv2d(narrow, 2 * narrow, 4, 2, 1, bias=False), nn.BatchNorm2d(2 * narrow), nn.LeakyReLU(0.2)])
+    down.append(nn.Conv2d(512, 1, 4, bias=False))
+    model = nn.ModuleList([nn.ModuleDict({"seed": seed, "up": up}), nn.ModuleDict({"down": down})])
+    model.to(memory_format=torch.channels_last)
+    z, real = torch.randn(128, 100), torch.ones(128)
+
+    def loss() -> Tensor:
+        images = up(seed(z).view(128, 4, 4, 512).permute(0, 3, 1, 2)).tanh()
+        return F.binary_cross_entropy_with_logits(down(images).flatten(), real)
+
+    return Workload(model, adamw(model), {"x": z, "y": real}, loss, True, 20)
+
+
+def resnet50() -> Workload:
+    import torchvision
+
+    model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
+    x, y = torch.randn(128, 3, 224, 224).to(memory_format=torch.channels_last), torch.randint(1000, (128,))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2, momentum=0.9, fused=True)
+    return Workload(model, optimizer, {"x": x, "y": y}, lambda: F.cross_entropy(model(x), y), True, 4)
+
+
+class GptBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attn = nn.ModuleDict({"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)})
+        self.mlp = nn.ModuleDict({"c_fc": nn.Linear(width, 4 * width), "c_proj": nn.Linear(4 * width, width)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        packed = self.attn.c_attn(self.ln_1(x))
+        q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in packed.chunk(3, 2))
+        x = x + self.attn.c_proj(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp.c_proj(F.gelu(self.mlp.c_fc(self.ln_2(x)), approximate="tanh"))
+
+
+class Gpt(nn.Module):
+    def __init__(self, vocabulary: int, context: int, width: int, heads: int, layers: int) -> None:
+        super().__init__()
+        self.wte, self.wpe = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
+        self.h = nn.Sequential(*(GptBlock(width, heads) for _ in range(layers)))
+        self.ln_f = nn.LayerNorm(width)
+        for table in (self.wte, self.wpe):
+            nn.init.normal_(table.weight, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.linear(self.ln_f(self.h(self.wte(tokens) + self.wpe.weight)), self.wte.weight)
+
+
+def gpt2() -> Workload:
+    return predicting(Gpt(50304, 1024, 768, 12, 12), 50257, (16, 1024), 4)
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * self.weight
+
+
+def rotated(x: Tensor, angles: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    c, s = angles.cos(), angles.sin()
+    return torch.cat([first * c - second * s, second * c + first * s], -1).to(x.dtype)
+
+
+class LlamaBlock(nn.Module):
+    def __init__(self, width: int, inner: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = Norm(width), Norm(width)
+        self.q, self.k, self.v, self.o = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, inner, bias=False) for _ in range(2))
+        self.down = nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
+        h = self.norm1(x)
+        q, k, v = (layer(h).unflatten(2, (self.heads, -1)) for layer in (self.q, self.k, self.v))
+        q, k, v = (part.transpose(1, 2) for part in (rotated(q, angles), rotated(k, angles), v))
+        x = x + self.o(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        h = self.norm2(x)
+        opening = self.gate(h)
+        return x + self.down(opening * opening.sigmoid() * self.up(h))
+
+
+class Llama(nn.Module):
+    def __init__(self, vocabulary: int, width: int, inner: int, heads: int, layers: int) -> None:
+        super().__init__()
+        self.pairs = width // heads // 2
+        self.table, self.norm = nn.Embedding(vocabulary, width), Norm(width)
+        self.blocks = nn.ModuleList(LlamaBlock(width, inner, heads) for _ in range(layers))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        places = torch.arange(tokens.size(1), dtype=torch.float32, device=tokens.device).view(-1, 1, 1)
+        angles = places * 10000 ** (torch.arange(self.pairs, device=tokens.device) / -self.pairs)
+        x = self.table(tokens)
+        for block in self.blocks:
+            x = block(x, angles)
+        return self.head(self.norm(x))
+
+
+def llama() -> Workload:
+    return predicting(Llama(8192, 1024, 2816, 16, 4), 8192, (8, 1024), 10)
+
+
+WORKLOADS = {make.__name__: make for make in (toy, mlp, lstm, dcgan, resnet50, gpt2, llama)}
+
+
+def load_start(workload: Workload, path: str) -> None:
+    start = load_file(path)
+    for name, tensor in workload.data.items():
+        tensor.copy_(start.pop("data." + name))
+    workload.model.load_state_dict(start)
+
+
+def seconds_of(calls: int, work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(workload: Workload, mode: str, steps: int) -> dict[str, object]:
+    loss = workload.loss
+    if mode.startswith(("compile", "autotune")):
+        loss = torch.compile(loss, mode="max-autotune-no-cudagraphs" if mode.startswith("autotune") else None)
+    latest: dict[str, Tensor] = {}
+    losses: list[float] = []
+
+    def step() -> None:
+        workload.optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=workload.bf16, cache_enabled=False):
+            value = loss()
+        value.backward()
+        workload.optimizer.step()
+        latest["loss"] = value.detach()
+
+    def train() -> None:
+        run()
+        losses.append(latest["loss"].item())
+
+    run = step
+    with torch.cuda.stream(torch.cuda.Stream()):
+        warm_up = seconds_of(WARM_UP, train)
+    if mode.endswith("graph"):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        run = graph.replay
+    seconds_of(steps - WARM_UP, train)
+    us = statistics.median(seconds_of(workload.calls, run) for _ in range(7)) / workload.calls * 1e6
+    return {"us": us, "warm_up_s": warm_up, "peak_gib": torch.cuda.max_memory_allocated() / 2**30, "losses": losses}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("mode", choices=MODES)
+    parser.add_argument("--steps", type=int, default=20, help="steps whose losses are printed")
+    parser.add_argument("--start", help="a safetensors file with the first weights and the data")
+    arguments = parser.parse_args()
+
+    torch.backends.cudnn.benchmark = True
+    with torch.device("cuda"):  # only while building: it slows every call that is made under it
+        workload = WORKLOADS[arguments.workload]()
+    if arguments.start:
+        load_start(workload, arguments.start)
+    peer = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}, {torch.cuda.get_device_name()}"
+    print(json.dumps(measure(workload, arguments.mode, arguments.steps) | {"peer": peer}))
+
+
+if __name__ == "__main__":
+    main()
