@@ -50,13 +50,13 @@ int main(int argc, char** argv) {
     data::Loader loader({images}, {.batch_size = batch, .shuffle = true, .device = device, .drop_last = true});
     example::Progress progress("training", epochs * loader.size());
     const Autocast mixed(device.is_cuda() ? std::optional(bf16) : std::nullopt);
-    const auto step = [&](const Tensor& real) {
+    const auto step = compile([&](const Tensor& real) {
       const Tensor fake = generator(comm::shard(randn({batch, sizes.noise}, {.device = device}), group));
       descend(critic, loss_for(discriminator(real), 0.9) + loss_for(discriminator(fake.detach()), 0));
       Tensor loss = loss_for(discriminator(fake), 1);
       descend(forger, loss);
       return loss;
-    };
+    });
     for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
       for (const auto& real : loader) progress.step(step(real[0]));
       const NoGrad no_grad;

@@ -43,13 +43,13 @@ int main(int argc, char** argv) {
                 (norm(together - alone) / norm(alone)).item());
 
     optim::AdamW optimizer(model.parameters(), {.lr = lr});
-    const auto step = [&](const Tensor& inputs, const Tensor& targets) {
+    const auto step = compile([&](const Tensor& inputs, const Tensor& targets) {
       optimizer.zero_grad();
       Tensor loss = cross_entropy(model(inputs), targets);
       loss.backward();
       optimizer.step();
       return loss;
-    };
+    });
     data::Loader loader({images, labels}, {.batch_size = batch, .shuffle = true});
     const std::int64_t steps = epochs * loader.size();
     example::Progress progress("training", steps);

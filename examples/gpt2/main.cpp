@@ -47,7 +47,7 @@ void train(LanguageModel& model, const comm::Group& group, const Settings& setti
   optim::AdamW adam(model.gpt.parameters(), {.lr = lr, .betas = {0.9, 0.95}});
   optim::CosineAnnealingLR schedule(
       adam, {.T_max = std::max<int64_t>(settings.steps, 1), .warmup_steps = settings.steps / 20});
-  const auto step = [&](const Tensor& windows) {
+  const auto step = compile([&](const Tensor& windows) {
     adam.zero_grad();
     Tensor loss = [&] {
       const Autocast autocast(settings.bf16 ? std::optional(bf16) : std::nullopt);
@@ -57,7 +57,7 @@ void train(LanguageModel& model, const comm::Group& group, const Settings& setti
     clip_grad_norm_(model.gpt.parameters(), 1);
     adam.step();
     return loss;
-  };
+  });
   example::Progress progress(std::to_string(count) + " tokens", settings.steps);
   for (int64_t done = 0; done < settings.steps; ++done) {
     const Tensor places = randint(0, count - length, {settings.batch, 1}) + offsets;

@@ -46,13 +46,13 @@ int main(int argc, char** argv) {
     const std::int64_t steps = epochs * loader.size();
     optim::AdamW optimizer(model.parameters(), {.lr = lr, .weight_decay = 0.05});
     optim::CosineAnnealingLR schedule(optimizer, {.T_max = steps - steps / 10, .warmup_steps = steps / 10});
-    const auto step = [&](const Tensor& images, const Tensor& labels) {
+    const auto step = compile([&](const Tensor& images, const Tensor& labels) {
       optimizer.zero_grad();
       Tensor loss = cross_entropy(model(images), labels);
       loss.backward();
       optimizer.step();
       return loss;
-    };
+    });
     example::Progress progress("training", steps);
     for (std::int64_t epoch = 0; epoch < epochs; ++epoch) {
       for (const auto& samples : loader) {

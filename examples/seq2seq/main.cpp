@@ -38,6 +38,7 @@ Tensor columns(const example::Side& side, Choice chosen, int64_t padding, const 
   const int64_t batch = std::ssize(chosen);
   int64_t steps = 0;
   for (const int64_t pair : chosen) steps = std::max<int64_t>(steps, std::ssize(side.sequences[pair]) + 1);
+  steps = (steps + 7) / 8 * 8;  // each length is compiled for, so there should be few
   Symbols grid(steps * batch, padding);
   for (int64_t column = 0; column < batch; ++column) {
     int64_t step = 0;
@@ -51,7 +52,7 @@ Tensor lengths_of(const Tensor& source) { return sum(source != Seq2Seq::kEnd, 0)
 
 void train(Seq2Seq& model, const Pairs& pairs, Choice training, const comm::Group& group, const Settings& settings) {
   optim::AdamW adamw(model.parameters(), {.lr = settings.lr});
-  const auto step = [&](const Tensor& source, const Tensor& target) {
+  const auto step = compile([&](const Tensor& source, const Tensor& target) {
     const Tensor previous = pad(maximum(slice(target, 0, 0, -1), Seq2Seq::kEnd), {0, 0, 1, 0}, Seq2Seq::kEnd);
     adamw.zero_grad();
     Tensor loss = cross_entropy(flatten(model(source, lengths_of(source), previous), 0, 1), flatten(target),
@@ -59,7 +60,7 @@ void train(Seq2Seq& model, const Pairs& pairs, Choice training, const comm::Grou
     loss.backward();
     adamw.step();
     return loss;
-  };
+  });
   example::Progress progress("training", settings.steps);
   for (int64_t done = 0; done < settings.steps; ++done) {
     std::vector<int64_t> chosen = randint(0, std::ssize(training), {settings.batch}).to_vector<int64_t>();

@@ -41,14 +41,14 @@ int main(int argc, char** argv) {
     model.decoder.to(there);
 
     optim::Adam optimizer(model.parameters(), {.lr = 2e-3});
-    const auto step = [&](const Tensor& clean) {
+    const auto step = compile([&](const Tensor& clean) {
       const Tensor first = noisy(clean), second = noisy(clean);
       optimizer.zero_grad();
       Tensor loss = mse_loss(model(first, second), clean.to(there));
       loss.backward();
       optimizer.step();
       return loss;
-    };
+    });
     const Tensor& images = data.train.images;
     example::Progress progress("training", steps);
     for (std::int64_t done = 0; done < steps; ++done) {
