@@ -12,17 +12,19 @@
 namespace ferry::comm {
 namespace {
 
+constexpr const char* kFailed = "a failure";
+
 /// A statement as it travels.
 struct Letter {
   Statement statement;
-  std::uint64_t group = 0;
+  std::uint64_t group = 0, lineage = 0;
   std::vector<std::uint64_t> abandoned = {};  // the open joints that nothing in the sender refers to
 };
 
 std::string encode(const Letter& letter) {
   const Statement& said = letter.statement;
   std::string text = concat(std::quoted(said.call), std::quoted(said.given), std::quoted(said.problem), letter.group,
-                            ' ', said.facts.size());
+                            ' ', letter.lineage, ' ', said.facts.size());
   for (const int64_t fact : said.facts) (text += ' ') += std::to_string(fact);
   for (const std::uint64_t joint : letter.abandoned) (text += ' ') += std::to_string(joint);
   return text;
@@ -35,7 +37,8 @@ Letter decode(const std::string& text) {
   Letter letter;
   Statement& said = letter.statement;
   std::size_t facts = 0;
-  in >> std::quoted(said.call) >> std::quoted(said.given) >> std::quoted(said.problem) >> letter.group >> facts;
+  in >> std::quoted(said.call) >> std::quoted(said.given) >> std::quoted(said.problem) >> letter.group >>
+      letter.lineage >> facts;
   said.facts.resize(facts);
   for (int64_t& fact : said.facts) in >> fact;
   for (std::uint64_t joint = 0; in >> joint;) letter.abandoned.push_back(joint);
@@ -52,13 +55,18 @@ Heard exchange(std::string_view call, const GroupState& group, const Letter& own
     fail(call, "this process owns no rank of the group; call it only where group.ranks() is not empty");
   }
   Heard heard;
-  bool same = true;
+  bool same = true, same_lineage = true;
   for (const std::string& text : group.job->exchange(call, group.processes, encode(own))) {
     Letter letter = decode(text);
     same = same && letter.statement.call == own.statement.call && letter.group == own.group;
+    same_lineage = same_lineage && letter.lineage == own.lineage;
     if (letter.group != own.group) letter.statement.call += " on another group";
     for (const std::uint64_t joint : letter.abandoned) ++heard.abandoned[joint];
     heard.statements.push_back(std::move(letter.statement));
+  }
+  for (std::size_t i = 0; i < heard.statements.size(); ++i) {
+    const Statement& said = heard.statements[i];
+    if (said.call == kFailed) fail(call, "on rank ", group.processes[i], ", ", said.problem);
   }
   if (!same) {
     const bool backward = std::any_of(heard.statements.begin(), heard.statements.end(),
@@ -70,6 +78,11 @@ Heard exchange(std::string_view call, const GroupState& group, const Letter& own
   for (std::size_t i = 0; i < heard.statements.size(); ++i) {
     const std::string& problem = heard.statements[i].problem;
     if (!problem.empty()) fail(call, "on rank ", group.processes[i], ", ", problem);
+  }
+  if (!same_lineage) {
+    fail(call,
+         "the processes computed a sharded tensor with different ops, shapes or numbers; run the same code with the "
+         "same values in each, and bring in what differs with comm::from_local");
   }
   return heard;
 }
@@ -111,7 +124,7 @@ Heard exchange_and_sweep(std::string_view call, const GroupState& group, const S
   const auto is_abandoned = [&](const Joint& joint) {
     return joint.node.use_count() == 1 && recorders_of(joint).group.job == group.job;
   };
-  Letter letter{own, group.identity};
+  Letter letter{own, group.identity, group.lineage};
   for (const Joint& joint : open_joints()) {
     if (is_abandoned(joint)) letter.abandoned.push_back(recorders_of(joint).identity());
   }
@@ -129,11 +142,15 @@ Heard exchange_and_sweep(std::string_view call, const GroupState& group, const S
 
 std::vector<Statement> agree(std::string_view call, const GroupState& group, const Statement& own) {
   if (Trace* trace = Trace::active(); trace != nullptr && group.job != nullptr) {
-    trace->meets([&] { return std::make_shared<const Tracers>(group); });
+    trace->meets(group.processes, [&] { return std::make_shared<const Tracers>(group); });
   }
   if (group.job != nullptr) return exchange_and_sweep(call, group, own).statements;
   if (!own.problem.empty()) fail(call, own.problem);
   return {own};
+}
+
+void fail_together(std::string_view call, const GroupState& group, const Error& error) {
+  exchange(call, group, {{.call = kFailed, .problem = error.what()}, group.identity});
 }
 
 std::size_t speaker_for(const GroupState& group, int rank) {

@@ -23,6 +23,10 @@ struct Statement {
 /// differ or one has a problem.
 std::vector<Statement> agree(std::string_view call, const GroupState& group, const Statement& own);
 
+/// Throws here, and in the other processes at their next agreement. Without that, this one's next call would be taken
+/// for the partner of theirs.
+void fail_together(std::string_view call, const GroupState& group, const Error& error);
+
 /// The place in that order of the process that owns `rank`.
 std::size_t speaker_for(const GroupState& group, int rank);
 

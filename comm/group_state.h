@@ -33,6 +33,7 @@ struct detail::GroupState {
 
   std::uint64_t identity = 0;       // the same in every process, and unlike any other group's of the job
   std::uint64_t recorded = 0;       // how many of its collectives have gone on the tape
+  std::uint64_t lineage = 0;        // of the sharded tensors that are being communicated
   mutable std::int64_t traced = 0;  // how many steps that use it have been traced
 
   int size() const { return static_cast<int>(members.size()); }

@@ -174,7 +174,12 @@ class Pass {
     const auto hooks = step.node->hooks;  // a hook may remove itself
     for (const auto& hook : hooks) {
       Tensor& gradient = step.grads[hook->output];
-      const Tensor replacement = gradient.defined() ? hook->function(gradient) : Tensor();
+      if (!gradient.defined()) continue;
+      const std::uint64_t version = impl(gradient).storage->version();
+      const Tensor replacement = hook->function(gradient);
+      if (impl(gradient).storage->version() != version) {
+        fail("register_hook", "the hook wrote to its gradient, which other tensors may share; return a new tensor");
+      }
       if (!replacement.defined()) continue;
       check_gradient("register_hook", "the hook's result", replacement, step.node->outputs[hook->output]);
       gradient = replacement.to(gradient.device()).to(gradient.dtype());

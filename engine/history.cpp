@@ -135,6 +135,7 @@ void record_overwrite(const Tensor& target, const Tensor& value) {
   if (!result.requires_grad()) return;
   impl(base).edge = impl(result).edge;
   ++impl(base).rewrites;
+  retire(base);
 }
 
 }  // namespace ferry

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ferry/random.h>
+
 #include "engine/op.h"
 
 namespace ferry {
@@ -17,6 +19,13 @@ class Interceptor {
 
   /// May put other memory in a tensor's place. The ops that it runs are seen only by the outer interceptors.
   virtual void intercept(Tensors& inputs, Tensors& outputs, Writes writes) = 0;
+
+  /// May put another state in the place of the one that a draw is about to use. It then says so, and the generator
+  /// stays as it is.
+  virtual bool intercept_draw(Generator& state) = 0;
+
+  /// Shows a draw to the calling thread's interceptors, the outermost first.
+  static bool redirects(Generator& state);
 
   /// Whether the calling thread has one.
   static bool any();

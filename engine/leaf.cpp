@@ -19,13 +19,6 @@ void check_leaf(std::string_view call, const Tensor& tensor, std::string_view fi
     fail(call, "the tensor is the result of ", edge_of(tensor).node->name(), " and not a leaf; ", fix);
 }
 
-/// Makes the compiled steps that use the tensor's memory trace again.
-void retire(const Tensor& tensor) {
-  impl(tensor).storage->retire();
-  if (mesh_of(tensor) == nullptr) return;
-  for (const Tensor& piece : Shards::of(tensor).pieces) impl(piece).storage->retire();
-}
-
 void describe_leaf(const Tensor& tensor) {
   Node& node = *impl(tensor).edge.node;
   node.outputs = {{tensor.shape(), tensor.dtype(), tensor.device(), {}, 0}};
@@ -97,11 +90,18 @@ HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) cons
   if (!requires_grad())
     fail("register_hook", "the tensor gets no gradient; call requires_grad_() on it or its sources");
   if (!hook) fail("register_hook", "the hook is empty; pass a function");
+  if (Trace* trace = Trace::active()) trace->consults({this, 1});
   const Edge& edge = edge_of(*this);
   edge.node->hooks.push_back(std::make_shared<const Hook>(Hook{edge.output, std::move(hook)}));
   return HookHandle([node = std::weak_ptr(edge.node), added = std::weak_ptr(edge.node->hooks.back())] {
     if (const auto alive = node.lock()) std::erase(alive->hooks, added.lock());
   });
+}
+
+void retire(const Tensor& tensor) {
+  impl(tensor).storage->retire();
+  if (mesh_of(tensor) == nullptr) return;
+  for (const Tensor& piece : Shards::of(tensor).pieces) impl(piece).storage->retire();
 }
 
 void replace_storage(const Tensor& target, const Tensor& value, const Tensor& gradient) {

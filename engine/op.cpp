@@ -147,6 +147,15 @@ bool Op::write_decomposition(Inputs inputs, Outputs outputs) const {
 
 Interceptor::Interceptor() : outer_(std::exchange(innermost_interceptor, this)) {}
 Interceptor::~Interceptor() { innermost_interceptor = outer_; }
+
+bool Interceptor::redirects(Generator& state) {
+  Interceptor* innermost = innermost_interceptor;
+  if (innermost == nullptr) return false;
+  const Scoped passed(innermost_interceptor, innermost->outer());
+  const bool outside = redirects(state);
+  return innermost->intercept_draw(state) || outside;
+}
+
 bool Interceptor::any() { return innermost_interceptor != nullptr; }
 
 bool is_grad_enabled() { return modes().grad; }

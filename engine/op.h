@@ -81,6 +81,9 @@ class Op {
   /// For `compile`: writes the outputs with formulas, which fuse with their neighbours. False keeps the kernel.
   virtual bool lower(Inputs /*inputs*/, Outputs /*outputs*/) const { return false; }
 
+  /// Whether it is there to report bad values, so that `compile` keeps it even if nothing reads its outputs.
+  virtual bool is_check() const { return false; }
+
   /// The sharding rule (axes.h). Unless overridden, a pointwise op is cut along any dim, a per-sample one along any but
   /// the last, and the others run on whole tensors.
   virtual Axes axes(Inputs inputs, Outputs outputs) const;

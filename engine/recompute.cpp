@@ -33,10 +33,23 @@ struct Outside {
 };
 using Outsides = std::map<std::shared_ptr<Storage>, Outside>;
 
+/// The state of the generator at each draw.
+using Draws = std::vector<Generator>;
+
+[[noreturn]] void fail_differently() {
+  fail(kCall, "the function ran other ops in backward than in forward; do not change what it depends on, such as ",
+       "train() or requires_grad_(), between the two");
+}
+
 /// Sorts the memory that the first run touches into its own and the rest.
 class FirstRun final : public Interceptor {
  public:
-  explicit FirstRun(Outsides& outsides) : outsides_(outsides) {}
+  FirstRun(Outsides& outsides, Draws& draws) : outsides_(outsides), draws_(draws) {}
+
+  bool intercept_draw(Generator& state) override {
+    draws_.push_back(state);
+    return false;
+  }
 
   bool made(const Tensor& tensor) const { return made_.contains(impl(tensor).storage); }
 
@@ -67,13 +80,23 @@ class FirstRun final : public Interceptor {
   }
 
   Outsides& outsides_;
+  Draws& draws_;
   std::set<std::weak_ptr<Storage>, std::owner_less<>> made_;
 };
 
-/// Turns the second run away from the memory that the first one wrote.
+/// Turns the second run away from the memory that the first one wrote, and gives it the same random numbers.
 class SecondRun final : public Interceptor {
  public:
-  explicit SecondRun(const Outsides& outsides) : outsides_(outsides) {}
+  SecondRun(const Outsides& outsides, const Draws& draws) : outsides_(outsides), draws_(draws) {}
+
+  bool drew_all() const { return draws_.empty(); }
+
+  bool intercept_draw(Generator& state) override {
+    if (draws_.empty()) fail_differently();
+    state = draws_.front();
+    draws_ = draws_.subspan(1);
+    return true;
+  }
 
   void intercept(Tensors& inputs, Tensors& outputs, Writes /*writes*/) override {
     for (Tensor& input : inputs) redirect(input);
@@ -89,6 +112,7 @@ class SecondRun final : public Interceptor {
   }
 
   const Outsides& outsides_;
+  std::span<const Generator> draws_;  // those yet to come
 };
 
 /// A node's inputs, then its outputs.
@@ -136,6 +160,7 @@ class Replay {
   }
 
   Outsides& outsides() { return outsides_; }
+  Draws& draws() { return draws_; }
 
   /// Takes from `node` what the first run made, and says whether there was any. Call it for each node, in order.
   bool empty_out(const std::shared_ptr<Node>& node, const FirstRun& run) {
@@ -168,10 +193,9 @@ class Replay {
     const Outsides outsides = std::move(outsides_);
     const List inputs = std::move(inputs_);
     const Scoped same_modes(modes(), modes_);
-    const Scoped same_numbers(default_generator(), generator_);
-    SecondRun run(outsides);
+    SecondRun run(outsides, draws_);
     const Nodes twins = run_recorded(segment, inputs).second;
-    if (twins.size() != nodes_.size()) fail_differently();
+    if (twins.size() != nodes_.size() || !run.drew_all()) fail_differently();
     for (std::size_t i = 0; i < twins.size(); ++i) hand_over(*twins[i], nodes_[i]);
     refilled_ = true;
   }
@@ -181,11 +205,6 @@ class Replay {
     std::weak_ptr<Node> node;
     std::vector<std::size_t> ports;
   };
-
-  [[noreturn]] static void fail_differently() {
-    fail(kCall, "the function ran other ops in backward than in forward; do not change what it depends on, such as ",
-         "train() or requires_grad_(), between the two");
-  }
 
   void check_outsides() const {
     for (const auto& [storage, outside] : outsides_) {
@@ -212,7 +231,7 @@ class Replay {
   Segment segment_;
   List inputs_;
   Modes modes_ = modes();
-  Generator generator_ = default_generator();
+  Draws draws_;
   Outsides outsides_;
   std::vector<Emptied> nodes_;
   bool refilled_ = false;
@@ -241,7 +260,7 @@ List checkpoint(const Segment& function, const List& inputs) {
   if (!function) fail(kCall, "the function is empty; pass one");
   if (!is_grad_enabled()) return function(inputs);
   const auto replay = std::make_shared<Replay>(function, inputs);
-  FirstRun run(replay->outsides());
+  FirstRun run(replay->outsides(), replay->draws());
   auto [outputs, nodes] = run_recorded(function, inputs);
   for (const std::shared_ptr<Node>& node : nodes) {
     if (replay->empty_out(node, run)) node->op = std::make_shared<const Refilling>(node->op, replay);

@@ -91,6 +91,9 @@ class Shards final : public Storage {
   Distribution distribution;
   Tensors pieces;  // none until the op that makes it has been launched
 
+  /// Across processes: a hash of the ops, shapes and numbers that its values come from, on which all must agree.
+  std::uint64_t lineage = 0;
+
   // Its addresses fall into periods, and each rank holds one run of every period.
   int64_t period = 0;
   Shape widths;

@@ -35,7 +35,7 @@ Storage::~Storage() {
     side.wait(backend_.compute().record());
     await_fences(side, Use::write);
   } catch (const Error&) {
-    // The driver has shut down or is ruined, so nothing will reuse the block.
+    // Ignored: the driver has shut down or is ruined, so nothing will reuse the block.
   }
   side.free(data_, bytes_);
 }

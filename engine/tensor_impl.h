@@ -94,6 +94,9 @@ kernels::Buffer buffer_of(const Tensor& tensor);
 /// Whether nothing but this handle can reach the tensor's memory, and it has all of that memory.
 bool owns_storage(const Tensor& tensor);
 
+/// Makes the compiled steps that use the tensor's memory trace again.
+void retire(const Tensor& tensor);
+
 /// Puts the contents of `value` behind the handle `target`, so that all who hold it follow. The shape stays, the dtype,
 /// device and layout may change. `gradient`, which may be undefined, replaces the leaf's.
 void replace_storage(const Tensor& target, const Tensor& value, const Tensor& gradient);

@@ -1,6 +1,39 @@
 #include "engine/trace.h"
 
+#include <atomic>
+#include <map>
+#include <mutex>
+
 namespace ferry {
+namespace {
+
+/// The generators that compiled steps draw from. One is plain data that users copy, so its life is noted here.
+struct Watched {
+  std::mutex mutex;
+  std::map<const Generator*, std::shared_ptr<bool>> lives;
+};
+
+std::atomic<bool> any_watched{false};
+
+Watched& watched() {
+  static auto& all = immortal<Watched>();
+  return all;
+}
+
+}  // namespace
+
+std::weak_ptr<bool> life_of(const Generator& generator) {
+  const std::lock_guard lock(watched().mutex);
+  any_watched = true;
+  return watched().lives.try_emplace(&generator, std::make_shared<bool>()).first->second;
+}
+
+Generator::~Generator() {
+  if (!any_watched) return;
+  const std::lock_guard lock(watched().mutex);
+  watched().lives.erase(this);
+  any_watched = !watched().lives.empty();
+}
 
 Trace*& Trace::active() {
   thread_local Trace* of_thread = nullptr;

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include "engine/op.h"
 
@@ -33,14 +34,16 @@ class Trace {
   virtual void flag(const std::shared_ptr<bool>& flag, Use use) = 0;
   virtual void draws(Generator& generator) = 0;
 
-  virtual void destroyed(const Generator& generator) noexcept = 0;
-
-  /// The step is about to talk to other processes. `peers` makes the way to ask them whether they replay this trace.
-  virtual void meets(const std::function<std::shared_ptr<const Peers>()>& peers) = 0;
+  /// The step is about to talk to these processes, in rising order. `peers` makes the way to ask them whether they
+  /// replay this trace.
+  virtual void meets(const std::vector<int>& processes, const std::function<std::shared_ptr<const Peers>()>& peers) = 0;
 
  protected:
   ~Trace() = default;
 };
+
+/// A flag that expires with the generator.
+std::weak_ptr<bool> life_of(const Generator& generator);
 
 /// Throws if a step is being traced. `why` completes "a compiled step cannot ...".
 void refuse_in_trace(std::string_view call, std::string_view why);

@@ -87,6 +87,11 @@ std::optional<Shape> Fusion::sizes() const {
   return common_sizes(walks, std::max<int64_t>(columns, 1));
 }
 
+std::size_t Fusion::code_size() const {
+  const auto is_fold = [](const Value& value) { return value.kind == Kind::fold; };
+  return values.size() * (1 + std::count_if(values.begin(), values.end(), is_fold));
+}
+
 std::size_t Fusion::bytes() const {
   std::size_t total = 0;
   for (const Value& value : values) total += value.kind == Kind::load ? value.region.bytes() : 0;

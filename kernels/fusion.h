@@ -83,6 +83,9 @@ struct Fusion {
   /// The loops that all its regions follow, the innermost first, with one ending where a row does.
   std::optional<Shape> sizes() const;
 
+  /// A measure of the time to compile it: the math is repeated after each fold of rows.
+  std::size_t code_size() const;
+
   /// That it must move: each load and store once.
   std::size_t bytes() const;
 
@@ -94,6 +97,8 @@ inline constexpr int64_t kLongestHeldRow = 8192;
 
 /// Up to this size it is read again from shared memory, of which two blocks then fit a processor of an H100.
 inline constexpr std::size_t kMostSharedRowBytes = 110 << 10;
+
+inline constexpr std::size_t kMostFolds = 8;
 
 /// Fusions of up to this many elements are all launch. Several can run in turn as one kernel.
 inline constexpr int64_t kTinyFusion = 4096;

@@ -32,9 +32,6 @@ class Walk {
 
   bool stays() const { return distinct() == 1; }
 
-  /// Whether it goes through memory in order, without gaps or repeats.
-  bool is_linear() const { return legs_.empty() || (legs_.size() == 1 && legs_[0].step == 1); }
-
   /// Its first `count` steps, and the loops around them. `common_sizes` must allow a cut there.
   std::pair<Walk, Walk> cut(int64_t count) const;
 

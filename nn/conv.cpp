@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kLargest = (int64_t{1} << 31) - 1;  // so that no product of two sizes overflows
 
-Sides sides_of(ConvSize size) { return {size.height, size.width}; }
+Sides sides_of(PlaneSize size) { return {size.height, size.width}; }
 
 /// Any of the three calls, as a 2-d problem. A 1-d one has a single row.
 struct Settings {
@@ -160,13 +160,13 @@ Conv1d::Conv1d(int64_t in_channels, int64_t out_channels, int64_t kernel_size, c
       parameters_of(settings_of("Conv1d", options), in_channels, out_channels, {1, kernel_size}, layer.bias);
 }
 
-Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, ConvSize kernel_size, const Conv2dLayerOptions& layer)
+Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, PlaneSize kernel_size, const Conv2dLayerOptions& layer)
     : options{layer.stride, layer.padding, layer.dilation, layer.groups} {
   std::tie(weight, bias) =
       parameters_of(settings_of("Conv2d", options), in_channels, out_channels, sides_of(kernel_size), layer.bias);
 }
 
-ConvTranspose2d::ConvTranspose2d(int64_t in_channels, int64_t out_channels, ConvSize kernel_size,
+ConvTranspose2d::ConvTranspose2d(int64_t in_channels, int64_t out_channels, PlaneSize kernel_size,
                                  const ConvTranspose2dLayerOptions& layer)
     : options{layer.stride, layer.padding, layer.output_padding, layer.dilation, layer.groups} {
   std::tie(weight, bias) = parameters_of(settings_of("ConvTranspose2d", options), in_channels, out_channels,

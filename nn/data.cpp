@@ -10,6 +10,7 @@
 #include <span>
 #include <utility>
 
+#include "comm/agreement.h"
 #include "comm/sharding/mesh.h"
 #include "engine/trace.h"
 #include "engine/uploader.h"
@@ -193,6 +194,12 @@ struct Loader::State {
   }
 
   void start() {
+    if (mesh != nullptr) {
+      comm::agree(
+          kCall, mesh->state(),
+          {.call = concat("epoch ", epoch, " of a Loader from sample ", position, " of ", samples, " in batches of ",
+                          options.batch_size, options.shuffle ? concat(", shuffled by seed ", options.seed) : "")});
+    }
     const std::uint64_t key = split_mix(options.seed, epoch);
     const Modes plain{.grad = false, .deterministic = modes().deterministic};
     auto produce = [this, key, plain, order = epoch_order(samples, options.shuffle, key),
@@ -239,37 +246,42 @@ Loader::Loader(Loader&&) noexcept = default;
 Loader& Loader::operator=(Loader&&) noexcept = default;
 Loader::~Loader() = default;
 
-int64_t Loader::size() const {
-  const int64_t full = state_->samples / state_->options.batch_size;
-  return full + (state_->batch_length(full * state_->options.batch_size) > 0 ? 1 : 0);
+Loader::State& Loader::own() const {
+  if (state_ == nullptr) fail("Loader", "it has been moved from; use the one that it was moved to");
+  return *state_;
 }
 
-int64_t Loader::epoch() const { return state_->epoch; }
+int64_t Loader::size() const {
+  const int64_t full = own().samples / own().options.batch_size;
+  return full + (own().batch_length(full * own().options.batch_size) > 0 ? 1 : 0);
+}
+
+int64_t Loader::epoch() const { return own().epoch; }
 
 void Loader::set_epoch(int64_t epoch) {
   check_range("Loader::set_epoch", "the epoch", static_cast<double>(epoch), 0, kLargestCount);
-  state_->go_to(epoch, 0);
+  own().go_to(epoch, 0);
 }
 
 StateDict Loader::state_dict() const {
-  return {{"seed", whole_entry(static_cast<int64_t>(state_->options.seed))},
-          {"samples", whole_entry(state_->samples)},
-          {"epoch", whole_entry(state_->epoch)},
-          {"position", whole_entry(state_->position)}};
+  return {{"seed", whole_entry(static_cast<int64_t>(own().options.seed))},
+          {"samples", whole_entry(own().samples)},
+          {"epoch", whole_entry(own().epoch)},
+          {"position", whole_entry(own().position)}};
 }
 
 void Loader::load_state_dict(const StateDict& state) {
   constexpr const char* kLoad = "Loader::load_state_dict";
   check_state_fits(kLoad, state_dict(), state);
   const auto entry = [&](const char* key) { return state.at(key).item<int64_t>(); };
-  if (entry("samples") != state_->samples) {
-    fail(kLoad, "the position was saved for ", entry("samples"), " samples and this data has ", state_->samples,
+  if (entry("samples") != own().samples) {
+    fail(kLoad, "the position was saved for ", entry("samples"), " samples and this data has ", own().samples,
          "; use the same data, or start it afresh and do not load its position");
   }
   check_range(kLoad, "epoch", static_cast<double>(entry("epoch")), 0, kLargestCount);
-  check_range(kLoad, "position", static_cast<double>(entry("position")), 0, static_cast<double>(state_->samples + 1));
-  state_->go_to(entry("epoch"), entry("position"));
-  state_->options.seed = static_cast<std::uint64_t>(entry("seed"));
+  check_range(kLoad, "position", static_cast<double>(entry("position")), 0, static_cast<double>(own().samples + 1));
+  own().go_to(entry("epoch"), entry("position"));
+  own().options.seed = static_cast<std::uint64_t>(entry("seed"));
 }
 
 Loader::Iterator Loader::begin() {
@@ -281,7 +293,7 @@ Loader::Iterator Loader::begin() {
 Loader::Iterator& Loader::Iterator::operator++() {
   refuse_in_trace("Loader", "fetch a batch, which would repeat on every replay; pass each batch as an argument");
   batch_.reset();
-  batch_ = loader_->state_->next();
+  batch_ = loader_->own().next();
   return *this;
 }
 

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "engine/formula.h"
+#include "engine/trace.h"
 #include "nn/gradients.h"
 #include "nn/training_support.h"
 
@@ -32,6 +33,7 @@ Tensor GradScaler::scale(const Tensor& loss) {
   check_floating("GradScaler::scale", loss);
   if (!options_.enabled) return loss;
   if (!placed_) {
+    const Scoped once(Trace::active(), nullptr);
     good_steps_ = good_steps_.to(loss.device());
     scale_ = scale_.to(loss.device());
     placed_ = true;
@@ -40,6 +42,7 @@ Tensor GradScaler::scale(const Tensor& loss) {
 }
 
 GradScaler::Unscaled* GradScaler::find(const optim::Optimizer& optimizer) {
+  std::erase_if(unscaled_, [](const Unscaled& entry) { return !*entry.holds; });
   for (Unscaled& entry : unscaled_) {
     if (entry.optimizer == &optimizer) return &entry;
   }
@@ -55,7 +58,10 @@ void GradScaler::unscale_(const optim::Optimizer& optimizer) {
   gradients.scale(reciprocal(scale_));
   const Tensor largest =
       gradients.empty() ? zeros_like(scale_) : gradients.norm(std::numeric_limits<double>::infinity());
-  unscaled_.push_back({&optimizer, logical_not(isfinite(largest)), false});
+  const auto holds = std::make_shared<bool>(false);
+  if (Trace* trace = Trace::active()) trace->flag(holds, Use::write);
+  unscaled_.push_back({&optimizer, logical_not(isfinite(largest)), false, holds});
+  *holds = true;
 }
 
 void GradScaler::step(optim::Optimizer& optimizer) {

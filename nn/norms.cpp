@@ -167,7 +167,7 @@ Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& weight, const T
 
 namespace nn {
 
-BatchNorm::BatchNorm(int spatial_dims, int64_t channels, const BatchNormOptions& options)
+BatchNorm::BatchNorm(int spatial_dims, int64_t channels, const BatchNormLayerOptions& options)
     : options(options), spatial_dims_(spatial_dims) {
   const char* call = batch_norm_name(spatial_dims);
   checked_numel(call, {channels});

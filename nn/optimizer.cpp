@@ -58,6 +58,12 @@ struct Optimizer::State {
   Group defaults;
   std::vector<Group> groups = {};
   std::vector<Slot> slots = {};
+  std::shared_ptr<bool> edition = std::make_shared<bool>();  // replaced when slots are added, for compiled steps to see
+
+  std::vector<Slot>& watched_slots() {
+    if (Trace* trace = Trace::active()) trace->flag(edition, Use::read);
+    return slots;
+  }
 
   Group& group(std::size_t index) {
     if (index >= groups.size()) fail(rule.name, "there is no group ", index, "; use one below ", groups.size());
@@ -81,7 +87,7 @@ struct Optimizer::State {
   void step(const Tensor& skip) {
     const NoGrad no_grad;
     std::vector<std::vector<Slot*>> batches;
-    for (Slot& slot : slots) {
+    for (Slot& slot : watched_slots()) {
       slot.gradient = slot.parameter.grad();
       if (!slot.gradient.defined()) continue;
       follow_parameter(slot, groups[slot.group]);
@@ -108,8 +114,13 @@ Optimizer::Optimizer(Optimizer&&) noexcept = default;
 Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
 Optimizer::~Optimizer() = default;
 
+Optimizer::State& Optimizer::own() const {
+  if (state_ == nullptr) fail("Optimizer", "it has been moved from; use the one that it was moved to");
+  return *state_;
+}
+
 std::size_t Optimizer::add_param_group(const std::vector<Tensor>& parameters, const GroupOptions& options) {
-  State& state = *state_;
+  State& state = own();
   const std::string_view call = state.rule.name;
   Group group{options.lr.value_or(state.defaults.lr), options.weight_decay.value_or(state.defaults.weight_decay)};
   check_range(call, "lr", group.lr, 0);
@@ -127,40 +138,41 @@ std::size_t Optimizer::add_param_group(const std::vector<Tensor>& parameters, co
   }
   state.groups.push_back(std::move(group));
   state.slots.insert(state.slots.end(), added.begin(), added.end());
+  state.edition = std::make_shared<bool>();
   return number;
 }
 
-std::size_t Optimizer::group_count() const { return state_->groups.size(); }
+std::size_t Optimizer::group_count() const { return own().groups.size(); }
 
 std::vector<Tensor> Optimizer::parameters() const {
   std::vector<Tensor> all;
-  all.reserve(state_->slots.size());
-  for (const Slot& slot : state_->slots) all.push_back(slot.parameter);
+  all.reserve(own().slots.size());
+  for (const Slot& slot : own().watched_slots()) all.push_back(slot.parameter);
   return all;
 }
 
-void Optimizer::step() { state_->step({}); }
+void Optimizer::step() { own().step({}); }
 
 void Optimizer::step_unless(const Tensor& skip) {
   check_defined("step_unless", skip);
   if (skip.numel() != 1 || skip.dtype() != boolean) {
     fail("step_unless", "the flag is ", skip.dtype(), skip.shape(), " and must be one bool; make one with any()");
   }
-  state_->step(reshape(skip, {}));
+  own().step(reshape(skip, {}));
 }
 
 void Optimizer::zero_grad() {
-  for (const Slot& slot : state_->slots) slot.parameter.set_grad({});
+  for (const Slot& slot : own().watched_slots()) slot.parameter.set_grad({});
 }
 
-double Optimizer::lr(std::size_t group) const { return state_->group(group).lr; }
+double Optimizer::lr(std::size_t group) const { return own().group(group).lr; }
 
 void Optimizer::set_lr(double lr, std::size_t group) {
   refuse_in_trace(
       "set_lr",
       "change the rate, which would repeat on every replay; call set_lr, or step the schedule, between calls");
-  check_range(state_->rule.name, "lr", lr, 0);
-  Group& chosen = state_->group(group);
+  check_range(own().rule.name, "lr", lr, 0);
+  Group& chosen = own().group(group);
   if (std::exchange(chosen.lr, lr) == lr) return;
   for (const Tensor& held : chosen.device_lrs) held.fill_(lr);
 }
@@ -171,10 +183,10 @@ void Optimizer::set_lr(double lr) {
 
 StateDict Optimizer::state_dict() const {
   StateDict entries;
-  for (std::size_t i = 0; i < state_->slots.size(); ++i) {
-    const Slot& slot = state_->slots[i];
+  for (std::size_t i = 0; i < own().slots.size(); ++i) {
+    const Slot& slot = own().slots[i];
     for (std::size_t m = 0; m < slot.moments.size(); ++m)
-      entries[concat("state.", i, '.', state_->rule.moments[m])] = slot.moments[m].detach();
+      entries[concat("state.", i, '.', own().rule.moments[m])] = slot.moments[m].detach();
     if (!slot.counters.empty()) entries[concat("state.", i, ".step")] = slot.counters[0].detach();
   }
   for (std::size_t group = 0; group < group_count(); ++group) entries[lr_key(group)] = real_entry(lr(group));
@@ -183,18 +195,18 @@ StateDict Optimizer::state_dict() const {
 
 void Optimizer::load_state_dict(const StateDict& state) {
   const NoGrad no_grad;
-  const std::string call = concat(state_->rule.name, "::load_state_dict");
-  for (Slot& slot : state_->slots) follow_parameter(slot, state_->groups[slot.group]);
-  const StateDict own = state_dict();
-  check_state_fits(call, own, state);
+  const std::string call = concat(own().rule.name, "::load_state_dict");
+  for (Slot& slot : own().slots) follow_parameter(slot, own().groups[slot.group]);
+  const StateDict held = state_dict();
+  check_state_fits(call, held, state);
   for (std::size_t group = 0; group < group_count(); ++group)
     check_range(call, lr_key(group), state.at(lr_key(group)).item(), 0);
 
   // Everything is moved before anything is written, so running out of memory leaves the optimizer as it was.
   StateDict moved;
-  for (const auto& [key, target] : own) moved[key] = placed_like(state.at(key), target);
-  for (const auto& [key, target] : own) target.copy_(moved[key]);
-  for (std::size_t group = 0; group < group_count(); ++group) set_lr(own.at(lr_key(group)).item(), group);
+  for (const auto& [key, target] : held) moved[key] = placed_like(state.at(key), target);
+  for (const auto& [key, target] : held) target.copy_(moved[key]);
+  for (std::size_t group = 0; group < group_count(); ++group) set_lr(held.at(lr_key(group)).item(), group);
 }
 
 }  // namespace ferry::optim

@@ -49,7 +49,7 @@ using Side = int64_t PlaneSize::*;
 Axis sliding(const char* call, int inputs, Side side, PlaneSize kernel, const MaxPoolOptions& options) {
   Axis axis{.inputs = inputs,
             .size = checked(call, "the kernel size", kernel.*side),
-            .stride = checked(call, "the stride", (options.stride.given ? options.stride : kernel).*side),
+            .stride = checked(call, "the stride", (options.stride.has_value() ? options.stride : kernel).*side),
             .padding = checked(call, "the padding", options.padding.*side, 0),
             .dilation = checked(call, "the dilation", options.dilation.*side)};
   if (axis.padding > axis.size / 2) {
@@ -155,7 +155,8 @@ Tensor interpolate(const Tensor& x, const InterpolateOptions& options) {
   const bool nearest = options.mode == Interpolation::nearest;
   check_floating(call, x);
   if (x.dim() != 4) fail(call, "the input has shape ", x.shape(), "; it must be [batch, channels, height, width]");
-  if (options.size.given == options.scale_factor.has_value()) fail(call, "give exactly one of size and scale_factor");
+  if (options.size.has_value() == options.scale_factor.has_value())
+    fail(call, "give exactly one of size and scale_factor");
   if (nearest && options.align_corners) fail(call, "align_corners has no meaning for nearest; use bilinear or drop it");
   return pool(call, window_sum, nearest ? Window::nearest : Window::linear,
               modes().autocast ? x.to(kernels::wide(x.dtype())) : x, 2,

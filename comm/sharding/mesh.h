@@ -54,6 +54,22 @@ class OnPieces {
   Scoped<std::string_view> cause_;
 };
 
+/// While it lives, every agreement of the group also checks that the processes came by these tensors in the same way.
+class CheckedLineage {
+ public:
+  CheckedLineage(const GroupMesh& mesh, Inputs tensors, const Op* op = nullptr, Outputs outputs = {});
+  CheckedLineage(const CheckedLineage&) = delete;
+  CheckedLineage& operator=(const CheckedLineage&) = delete;
+
+  /// Hands the lineage on to the op's outputs.
+  ~CheckedLineage();
+
+ private:
+  Outputs outputs_;
+  std::uint64_t hash_ = 0;
+  std::optional<Scoped<std::uint64_t>> checked_;  // empty in a group of one process
+};
+
 /// What `rank` holds under `wanted` of a plain tensor, or of its replica. It is a view where it can be.
 Tensor part_of(const Tensor& whole, const Distribution& wanted, int rank);
 

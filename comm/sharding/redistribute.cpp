@@ -161,12 +161,14 @@ void GroupMesh::reduce(Inputs tensors) const {
   }
   if (buckets.empty()) return;
   const OnPieces local(OnPieces::cause().empty() ? "gradients" : "");
+  const CheckedLineage lineage(*this, tensors);
   for (auto& [dtype, bucket] : buckets) reduce_bucket(*this, std::move(bucket));
 }
 
 Tensors GroupMesh::pieces_as(const Tensor& x, const Distribution& wanted) const {
   const OnPieces local(OnPieces::cause().empty() ? "a read" : "");
   if (wanted.is_replicated()) reduce({&x, 1});
+  const CheckedLineage lineage(*this, {&x, 1});
   std::optional<Located> own = locate(x);
   if (!own) {
     const Tensor memory = memory_of(x);

@@ -118,9 +118,14 @@ class Stage {
   }
 
   void run() {
-    for (std::size_t i = 0; i < shares_.size(); ++i) {
-      const auto& [inputs, outputs] = shares_[i];
-      if (!outputs.empty()) apply_into(op_for(mesh_.ranks[i], inputs, outputs), inputs, outputs);
+    try {
+      for (std::size_t i = 0; i < shares_.size(); ++i) {
+        const auto& [inputs, outputs] = shares_[i];
+        if (!outputs.empty()) apply_into(op_for(mesh_.ranks[i], inputs, outputs), inputs, outputs);
+      }
+    } catch (const Error& error) {
+      if (mesh_.state().job != nullptr && plan_.sharing.is_split()) fail_together(op_->name(), mesh_.state(), error);
+      throw;
     }
     shares_.clear();
     Tensors urgent;
@@ -185,8 +190,9 @@ class Stage {
       if (!direct) {
         own = Located{made, {}};
         for (std::size_t r = 0; r < shares_.size(); ++r) {
-          own->pieces.push_back(
-              allocate(made.piece_layout(impl(output).layout, mesh_.ranks[r]), output.dtype(), mesh_.devices[r]));
+          own->pieces.push_back(allocate(made.piece_layout(impl(output).layout, mesh_.ranks[r]),
+                                         made.is_partial() ? dtype_of_terms(output) : output.dtype(),
+                                         mesh_.devices[r]));
         }
         results_.push_back({output, *own, plan_, dim_to_split_again(in, output)});
       }
@@ -209,9 +215,18 @@ class Stage {
     return std::nullopt;
   }
 
-  bool is_sum(const Tensor& output) const { return axes_.fold == Fold::sum && output.dtype() != boolean; }
+  /// The ranks' terms of a half reduction stay wide, as they do on one device. Those of gradients wait for a bucket.
+  DType dtype_of_terms(const Tensor& output) const {
+    const bool folds = plan_.sharing.is_split() && dynamic_cast<const FormulaOp*>(op_.get()) != nullptr;
+    return folds && is_floating(output.dtype()) && modes().in_backward_of.empty() ? wide(output.dtype())
+                                                                                  : output.dtype();
+  }
 
-  /// Any fold but a sum of numbers is finished at once, by the kernel that a single device would use.
+  bool is_sum(const Tensor& output) const {
+    return axes_.fold == Fold::sum && output.dtype() != boolean && dtype_of_terms(output) == output.dtype();
+  }
+
+  /// Any fold but a plain sum of numbers is finished at once, by the kernel that a single device would use.
   Located folded(const Result& result) const {
     Distribution layers{Distribution::Kind::split};
     for (int rank = 0; rank < mesh_.size; ++rank) layers.lengths.push_back(result.plan.has_work(rank) ? 1 : 0);
@@ -223,7 +238,11 @@ class Stage {
     shape.insert(shape.begin(), layers.start(mesh_.size));
     pieces = mesh_.pieces_as(assemble(Layout::row_major(shape), mesh_.device(), layers, pieces), {});
     for (Tensor& piece : pieces) {
-      piece = Formula::identity().with(piece).fold(axes_.fold, Folded(op_->name(), shape, 0, false)).run();
+      piece = Formula::identity()
+                  .with(piece)
+                  .as(result.target.dtype())
+                  .fold(axes_.fold, Folded(op_->name(), shape, 0, false))
+                  .run();
     }
     return {{}, pieces};
   }
@@ -294,6 +313,7 @@ void check_same_draws(const GroupState& group, const FormulaOp& op) {
 
 void GroupMesh::launch(const OpPointer& op, Inputs inputs, Outputs outputs) const {
   const OnPieces local(op->name());
+  const CheckedLineage lineage(*this, inputs, op.get(), outputs);
   if (const auto* crossing = dynamic_cast<const Crossing*>(op.get())) return crossing->cross(inputs, outputs);
   if (const auto* formula = state().job != nullptr ? dynamic_cast<const FormulaOp*>(op.get()) : nullptr) {
     check_same_draws(state(), *formula);

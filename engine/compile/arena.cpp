@@ -8,7 +8,7 @@ Arena::~Arena() {
   try {
     vacate();
   } catch (const Error&) {
-    return;  // what could not move keeps the arena's memory alive instead
+    // Ignored: what could not move keeps the arena's memory alive instead
   }
 }
 
@@ -18,6 +18,12 @@ void Arena::vacate() {
     loan.await(loan.backend().compute(), Use::write);
     if (loans_.back().use_count() > 1) loan.move_out();
   }
+}
+
+void Arena::release() {
+  vacate();
+  parts_.clear();
+  ++epoch_;
 }
 
 void Arena::reserve(const Program& program) {

@@ -18,6 +18,9 @@ class Arena {
   /// Ends all loans. What is still held, such as a gradient, moves to memory of its own.
   void vacate();
 
+  /// Gives its memory back, for when a program that needed it has gone.
+  void release();
+
   /// Grows a vacant arena to hold the program's blocks.
   void reserve(const Program& program);
 

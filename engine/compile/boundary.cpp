@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "engine/history.h"
+
 namespace ferry::compiler {
 namespace {
 
@@ -52,8 +54,9 @@ Tensor Slot::copy_out(Frame& frame) const {
   return joined(*this, std::move(tensors));
 }
 
-bool is_captured_argument(const Tensor& argument) {
-  return modes().grad && argument.defined() && argument.requires_grad();
+const Node* leaf_behind(const Tensor& argument) {
+  const Node* node = argument.defined() ? edge_of(argument).node.get() : nullptr;
+  return node != nullptr && node->leaf != nullptr ? node : nullptr;
 }
 
 void Boundary::choose_direct(Program& program) const {
@@ -66,6 +69,7 @@ void Boundary::choose_direct(Program& program) const {
   for (const std::optional<Input>& argument : arguments) count(argument ? argument->after : std::nullopt);
   for (const LeafUse& leaf : leaves)
     count(leaf.gradient && !leaf.replacement ? leaf.gradient->after : leaf.replacement);
+  for (const std::optional<Input>& argument : arguments) count(argument ? argument->gradient : Slot());
   for (const Slot& result : results) count(result);
 
   const Uses uses(program);
@@ -206,6 +210,7 @@ std::vector<Tensor> Boundary::finish(Frame& frame, const std::vector<Tensor>& in
   }
   for_each_input(inputs, [&](const Input& input, const Tensor& tensor) {
     if (input.after) tensor.copy_(input.after->borrow(frame));
+    if (!input.gradient.pieces.empty()) tensor.requires_grad_().set_grad(input.gradient.copy_out(frame));
   });
   for (const LeafUse& leaf : leaves) {
     if (leaf.replacement) set_gradient(leaf, leaf.replacement->borrow(frame));

@@ -38,6 +38,7 @@ struct Slot {
 struct Input {
   Slot before;
   std::optional<Slot> after = {};  // if the step writes it
+  Slot gradient = {};              // if the step makes it a leaf, and gives it one
 };
 
 /// Memory that the step reaches without being given it, such as a parameter's.
@@ -49,7 +50,7 @@ struct Capture {
   bool written;
 };
 
-/// A module's training mode, or whether a leaf is frozen.
+/// A module's training mode, or whether a leaf is frozen. One that has expired makes the program stale.
 struct Flag {
   std::weak_ptr<bool> flag;
   std::optional<bool> needed, left;
@@ -103,7 +104,7 @@ class Boundary {
   void check_apart(const std::vector<Tensor>& inputs) const;
 };
 
-/// A tensor that gets a gradient cannot be stood in for, so the step is traced for that very one.
-bool is_captured_argument(const Tensor& argument);
+/// Null unless it keeps a gradient. Such an argument cannot be stood in for, so the step is traced for that very one.
+const Node* leaf_behind(const Tensor& argument);
 
 }  // namespace ferry::compiler

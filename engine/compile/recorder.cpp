@@ -21,15 +21,18 @@ class Recorder final : public Trace {
       const Scoped tracing(Trace::active(), this);
       std::vector<Tensor> stand_ins = arguments;
       for (Tensor& argument : stand_ins) {
-        boundary_.arguments.push_back(is_captured_argument(argument) ? std::nullopt
-                                                                     : std::optional(stand_in(argument)));
+        boundary_.arguments.push_back(leaf_behind(argument) != nullptr ? std::nullopt
+                                                                       : std::optional(stand_in(argument)));
       }
       const detail::StepCache::Results results = step(stand_ins);
       const Scoped no_grad(modes().grad, false);
       out_.rest_of_results = results.rest;
       for (const Tensor& result : results.tensors) boundary_.results.push_back(kept(result));
       for (std::size_t i = 0; i < stand_ins.size(); ++i) {
-        if (std::optional<Input>& input = boundary_.arguments[i]) note_writes(*input, stand_ins[i]);
+        std::optional<Input>& input = boundary_.arguments[i];
+        if (!input) continue;
+        note_writes(*input, stand_ins[i]);
+        if (leaf_behind(stand_ins[i]) != nullptr) input->gradient = kept(stand_ins[i].grad());
       }
       note_gradients();
       note_generators();
@@ -59,7 +62,7 @@ class Recorder final : public Trace {
       const std::shared_ptr<Node>& node = edge_of(input).node;
       if (node == nullptr) continue;
       if (node->leaf != nullptr) {
-        leaves_.try_emplace(node->sequence, LeafState{{node}});
+        state_of(node);
         flag({node, &node->leaf->frozen}, Use::read);
       } else if (node->sequence < first_node_) {
         fail("compile", "the step uses a tensor (", input.dtype(), input.shape(),
@@ -70,7 +73,7 @@ class Recorder final : public Trace {
   }
 
   void gradient(const std::shared_ptr<Node>& leaf, Use use) override {
-    LeafState& state = leaves_.try_emplace(leaf->sequence, LeafState{{leaf}}).first->second;
+    LeafState& state = state_of(leaf);
     if (state.found) return;
     const std::lock_guard lock(leaf->leaf->mutex);
     state.found = leaf->leaf->grad;
@@ -86,21 +89,23 @@ class Recorder final : public Trace {
 
   // A draw tells only its seed, so two generators must not have the same one meanwhile.
   void draws(Generator& generator) override {
-    const auto is_it = [&](const GeneratorState& state) { return state.generator == &generator; };
+    const auto is_it = [&](const GeneratorState& state) { return state.generator == &generator && state.is_alive(); };
     if (std::any_of(generators_.begin(), generators_.end(), is_it)) return;
     generators_.push_back({&generator, generator.seed, generator.counter});
+    if (&generator != &default_generator()) generators_.back().life = life_of(generator);
     const auto has_its_seed = [&](const RandomStream& stream) { return stream.seed == generator.seed; };
     while (std::any_of(program_.streams.begin(), program_.streams.end(), has_its_seed)) ++generator.seed;
     program_.streams.push_back({generator.seed, generator.counter});
   }
 
-  void destroyed(const Generator& generator) noexcept override {
-    for (GeneratorState& state : generators_)
-      state.generator = state.generator == &generator ? nullptr : state.generator;
-  }
-
-  void meets(const std::function<std::shared_ptr<const Peers>()>& peers) override {
-    if (boundary_.peers != nullptr) return;
+  void meets(const std::vector<int>& processes, const std::function<std::shared_ptr<const Peers>()>& peers) override {
+    if (boundary_.peers != nullptr) {
+      if (std::includes(processes_.begin(), processes_.end(), processes.begin(), processes.end())) return;
+      fail("compile",
+           "the step uses a group with processes that its first group lacks, so they could not all be told to "
+           "trace again; begin it with a collective of them all, or compile a step for each group");
+    }
+    processes_ = processes;
     boundary_.peers = peers();
     if (!peers_know_) boundary_.peers->any(kMustTrace, true);
   }
@@ -120,7 +125,16 @@ class Recorder final : public Trace {
   struct GeneratorState {
     Generator* generator;
     std::uint64_t seed, counter;
+    std::optional<std::weak_ptr<bool>> life = {};  // none for the thread's default
+
+    bool is_alive() const { return !life || !life->expired(); }
   };
+
+  LeafState& state_of(const std::shared_ptr<Node>& leaf) {
+    const auto [entry, is_new] = leaves_.try_emplace(leaf->sequence);
+    if (is_new) entry->second.use = {leaf, {leaf->hooks.begin(), leaf->hooks.end()}};
+    return entry->second;
+  }
 
   View view_of(const Tensor& tensor) {
     const detail::TensorImpl& own = impl(tensor);
@@ -150,8 +164,10 @@ class Recorder final : public Trace {
   Input stand_in(Tensor& tensor) {
     if (!tensor.defined()) return {};
     const Layout layout = impl(tensor).layout.packed();
+    const Edge history = edge_of(tensor);  // so that using it is refused
     tensor = mesh_of(tensor) == nullptr ? allocate(layout, tensor.dtype(), tensor.device())
                                         : allocate(layout, tensor.dtype(), tensor.device(), distribution_of(tensor));
+    impl(tensor).edge = history;
     return {slot_of(tensor, &Block::given)};
   }
 
@@ -163,7 +179,6 @@ class Recorder final : public Trace {
     for (auto& [sequence, state] : leaves_) {
       const std::shared_ptr<Node> node = state.use.node.lock();
       if (node == nullptr) continue;
-      state.use.hooks.assign(node->hooks.begin(), node->hooks.end());
       if (!state.found) continue;
       const Tensor left = node->leaf->grad;
       Input* read = state.use.gradient ? &*state.use.gradient : nullptr;
@@ -177,13 +192,14 @@ class Recorder final : public Trace {
 
   void note_generators() {
     for (std::size_t i = 0; i < generators_.size(); ++i) {
-      Generator* generator = generators_[i].generator;
+      Generator* generator = generators_[i].is_alive() ? generators_[i].generator : nullptr;
       if (generator == nullptr || generator->seed != program_.streams[i].seed ||
           generator->counter < generators_[i].counter) {
         fail("compile", "the step ",
              generator == nullptr ? "draws from a Generator of its own" : "assigns to a Generator",
              ", which a replay cannot repeat; make and seed it outside the step");
       }
+      if (i > 0) boundary_.flags.push_back({*generators_[i].life, {}, {}});
       boundary_.generators.push_back({i == 0 ? nullptr : generator, generator->counter - generators_[i].counter});
     }
   }
@@ -204,7 +220,7 @@ class Recorder final : public Trace {
     }
     for (const auto& [address, state] : std::exchange(flags_, {})) *state.flag = state.found;
     for (const GeneratorState& state : std::exchange(generators_, {})) {
-      if (state.generator != nullptr) *state.generator = {state.seed, state.counter};
+      if (state.is_alive()) *state.generator = {state.seed, state.counter};
     }
   }
 
@@ -237,6 +253,7 @@ class Recorder final : public Trace {
   Program& program_ = out_.program;
   Boundary& boundary_ = out_.boundary;
   bool peers_know_;
+  std::vector<int> processes_;  // of the boundary's peers
   std::uint64_t first_node_ = Node().sequence;
 
   // A weak pointer also keeps the address from being used again.

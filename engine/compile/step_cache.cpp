@@ -31,8 +31,11 @@ std::string signature_of(const StepCache::Arguments& arguments) {
   for (const bool is_on : {mode.grad, mode.deterministic, mode.decompose, mode.defer_reduction})
     signature += is_on ? '1' : '0';
   signature += mode.autocast ? static_cast<char>(*mode.autocast) : '-';
-  for (const Tensor& tensor : arguments.tensors) {
-    signature += is_captured_argument(tensor) ? concat(&impl(tensor)) : ",";
+  for (const Tensor& tensor : arguments.tensors) {  // h for one with a history
+    const Node* leaf = leaf_behind(tensor);
+    signature += leaf != nullptr                              ? concat(leaf->sequence, ',')
+                 : tensor.defined() && tensor.requires_grad() ? "h,"
+                                                              : ",";
   }
   return signature;
 }
@@ -59,7 +62,7 @@ struct StepCache::State {
            "the step keeps a tensor that it made in a variable outside it, which a replay cannot repeat; return the "
            "tensor, or write it into one that exists with copy_");
     }
-    entries.remove_if([](const Entry& entry) { return entry.boundary.is_stale(); });
+    if (entries.remove_if([](const Entry& entry) { return entry.boundary.is_stale(); }) > 0) arena.release();
 
     Recording made = record(step, arguments, peers_know);
     ++traces;

@@ -3,6 +3,7 @@
 
 #include "engine/formula.h"
 #include "engine/history.h"
+#include "engine/trace.h"
 
 namespace ferry {
 namespace {
@@ -28,6 +29,9 @@ const Formula& division() {
 }
 
 bool is_recorded(const Tensor& target, const Operand& other) {
+  if (Trace* trace = Trace::active(); trace != nullptr && is_grad_enabled()) {
+    trace->consults(other.tensor() != nullptr ? Tensors{target, *other.tensor()} : Tensors{target});
+  }
   return is_grad_enabled() && is_floating(target.dtype()) &&
          (target.requires_grad() || (other.tensor() != nullptr && other.tensor()->requires_grad()));
 }
@@ -95,9 +99,9 @@ Tensor div(const Operand& a, const Operand& b) { return division()(a, b); }
 
 // Defines the public function `name` of two operands as a formula in `a` and `b`.
 #define FERRY_BINARY(name, Type, result, math)                                                \
-  Tensor name(const Type& left, const Type& right) {                                          \
+  Tensor name(const Type& a, const Type& b) {                                                 \
     static const Formula formula(#name, Result::result, [](Expr a, Expr b) { return math; }); \
-    return formula(left, right);                                                              \
+    return formula(a, b);                                                                     \
   }
 
 FERRY_BINARY(floor_divide, Operand, promoted, floor_divide(a, b))

@@ -14,6 +14,7 @@ struct InRange final : Op {
   std::string_view name() const override { return "in_range"; }
   OpClass op_class() const override { return OpClass::pointwise; }
   Specs infer(Inputs in) const override { return {{Layout::row_major(in[0].shape()), i64}}; }
+  bool is_check() const override { return true; }
   Tensors backward(const Backward& /*pass*/) const override { return {}; }
 
   /// The check is that of a gather, from a table in which every entry along a new dim is the value itself.

@@ -14,9 +14,9 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Defines the public function `name` as a formula in `x`.
 #define FERRY_UNARY(name, result, math)                                               \
-  Tensor name(const Tensor& input) {                                                  \
+  Tensor name(const Tensor& x) {                                                      \
     static const Formula formula(#name, Result::result, [](Expr x) { return math; }); \
-    return formula(input);                                                            \
+    return formula(x);                                                                \
   }
 
 FERRY_UNARY(neg, promoted, -x)

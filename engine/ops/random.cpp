@@ -1,11 +1,11 @@
 // Random numbers are arguments that a kernel makes for itself, so they fuse, and dropout keeps no mask.
 #include <ferry/create.h>
 #include <ferry/random.h>
+#include <ferry/sorting.h>
 
-#include <algorithm>
 #include <atomic>
-#include <numeric>
 
+#include "engine/interceptor.h"
 #include "engine/ops/creation.h"
 #include "engine/trace.h"
 
@@ -18,9 +18,25 @@ using Kind = kernels::Source::Kind;
 template <class Use>
 Tensor draw(Kind kind, const Shape& shape, Generator& generator, const Use& use) {
   if (Trace* trace = Trace::active()) trace->draws(generator);
-  Tensor result = use(Argument::generated(kind, shape, generator.seed, generator.counter));
-  ++generator.counter;
+  Generator state = generator;
+  const bool repeats = Interceptor::redirects(state);
+  Tensor result = use(Argument::generated(kind, shape, state.seed, state.counter));
+  if (!repeats) ++generator.counter;
   return result;
+}
+
+/// That the dtype holds every integer from `low` up to, but not, `high`.
+void check_holds(const Blueprint& blueprint, int64_t low, int64_t high) {
+  const DType dtype = blueprint.dtype;
+  const int bits = dtype == boolean               ? 1
+                   : dtype == u8 || dtype == bf16 ? 8
+                   : dtype == f16                 ? 11
+                   : dtype == f32                 ? 24
+                   : dtype == i32                 ? 31
+                                                  : 53;
+  const int64_t end = int64_t{1} << bits;
+  if (low >= (dtype == boolean || dtype == u8 ? 0 : -end) && high <= end + (is_floating(dtype) ? 1 : 0)) return;
+  fail(blueprint.call, dtype, " cannot hold every integer in [", low, ", ", high, "); use a wider dtype");
 }
 
 Tensor real_numbers(Kind kind, const Blueprint& blueprint, Generator& generator) {
@@ -37,10 +53,6 @@ Tensor real_numbers(Kind kind, const Blueprint& blueprint, Generator& generator)
 }
 
 }  // namespace
-
-Generator::~Generator() {
-  if (Trace* trace = Trace::active()) trace->destroyed(*this);
-}
 
 Generator& default_generator() {
   static std::atomic<std::uint64_t> threads{0};
@@ -78,6 +90,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const Options& opt
     fail("randint", "the range is [", low, ", ", high, "); low must be below high, and both within 2^52 of zero");
   }
   const Blueprint blueprint("randint", shape, options, i64);
+  check_holds(blueprint, low, high);
   return draw(Kind::uniform, shape, generator, [&](const Argument& u) {
     return blueprint.make(formula, {u, low, high - low}, f64);
   });
@@ -85,13 +98,8 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const Options& opt
 
 Tensor randperm(int64_t count, const Options& options, Generator& generator) {
   const Blueprint blueprint("randperm", Shape{count}, options, i64);
-  const std::vector<double> draws = rand({count}, {.dtype = f64}, generator).to_vector<double>();
-  std::vector<int64_t> order(draws.size());
-  std::iota(order.begin(), order.end(), 0);
-  for (std::size_t i = 1; i < order.size(); ++i) {
-    std::swap(order[i], order[std::min(static_cast<std::size_t>(draws[i] * static_cast<double>(i + 1)), i)]);
-  }
-  return tensor(order, {count}, options);
+  check_holds(blueprint, 0, count);
+  return blueprint.finish(argsort(rand({count}, {f64, blueprint.device}, generator)).to(blueprint.dtype));
 }
 
 Tensor dropout(const Tensor& x, double p, bool training, Generator& generator) {

@@ -5,8 +5,13 @@
 
 namespace ferry {
 
+namespace detail {
+struct RecurrentCell;
+}
+using detail::RecurrentCell;
+
 /// The pointwise part of a step. What it holds is never freed, so make each one once.
-struct RecurrentCell {
+struct detail::RecurrentCell {
   /// Gives the new states from the gates' terms and the old states. The first state is the hidden one.
   using Math = Exprs (*)(const Exprs& from_input, const Exprs& from_hidden, const Exprs& states);
 

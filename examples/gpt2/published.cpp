@@ -73,7 +73,7 @@ void save_published(const std::string& folder, const Gpt& gpt, const std::string
 
   Json config = fixed_settings();
   for (const auto& [key, size] : kSizes) config[key] = gpt.options.*size;
-  if (!(std::ofstream(folder + "/config.json") << config.dump(2) << std::endl)) {
+  if (!(std::ofstream(folder + "/config.json") << config.dump(2) << '\n' << std::flush)) {
     throw std::runtime_error("cannot write " + folder + "/config.json");
   }
   if (gpt.options.vocabulary == Tokenizer().size() || fs::equivalent(origin, folder)) return;

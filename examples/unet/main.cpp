@@ -25,7 +25,7 @@ int main(int argc, char** argv) {
   program.flag("--width", width, "Channels at the finest scale", 1).flag("--noise", noise, "The noise's deviation");
   program.flag("--output", output, "A PNG file for rows of noisy, recovered and clean images");
 
-  return program.run_on_group(argc, argv, [&](const comm::Group& group) {
+  const auto train = [&](const comm::Group& group) {
     const Device here = model_parallel ? group.devices().front() : Device(group);
     const Device there = model_parallel ? group.devices().back() : Device(group);
     const auto placed = [&](const Tensor& images) {
@@ -63,5 +63,6 @@ int main(int argc, char** argv) {
                 mse_loss(recovered, clean).item(), mse_loss((first + second) / 2, clean).item());
     const Tensor rows = flatten(slice(stack({first, recovered, clean}), 1, 0, 10).to(cpu()), 0, 1);
     if (!output.empty() && example::is_first(group)) example::save_png_grid(output, rows, 10);
-  });
+  };
+  return program.run_on_group(argc, argv, train, 2);
 }

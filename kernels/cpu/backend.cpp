@@ -84,9 +84,9 @@ class CpuDevice final : public Backend, public CpuStream {
   void* allocate_block(std::size_t bytes) {
     const std::lock_guard lock(mutex_);
     // The block freed last is the likeliest to be in the processor's cache.
-    if (auto found = cached_.upper_bound(bytes); found != cached_.begin() && (--found)->first == bytes) {
+    if (auto found = cached_.upper_bound(bytes); found != cached_.begin() && std::prev(found)->first == bytes) {
       cached_bytes_ -= bytes;
-      return cached_.extract(found).mapped();
+      return cached_.extract(std::prev(found)).mapped();
     }
     const std::size_t needed = counter_.live() + bytes;
     if (needed > capacity_) return nullptr;

@@ -15,7 +15,7 @@ namespace ferry::kernels {
 namespace {
 
 cuda::Hardware hardware_of(CudaStream& stream) {
-  constexpr int kForFolds = 2048;
+  constexpr int kForFolds = kMostFolds * 32 * sizeof(double);
   return {stream.gpu().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
           static_cast<std::size_t>(stream.gpu().attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) -
                                    kForFolds)};

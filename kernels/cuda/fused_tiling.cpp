@@ -94,7 +94,7 @@ void Tiling::share_whole_rows(int64_t depth, bool is_small, Company company) {
     return;
   }
   const bool chained = company == Company::chain;
-  const int64_t most_packs = chained ? 16 : is_small ? 2 : 4;
+  const int64_t most_packs = is_small && !chained ? 2 : 4;
   const int64_t fewest = chained ? std::clamp<int64_t>(kMostThreads / power_above(rows), 1, 32) : 8;
   lanes = std::max(power_above(ceil_div(row_packs, most_packs)), std::min(fewest, power_above(row_packs)));
   lanes = std::min(lanes, company == Company::batch ? kThreads : kMostThreads);

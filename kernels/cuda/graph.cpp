@@ -121,7 +121,7 @@ class Recorder final : public CudaStream {
     try {
       follow(open_);
     } catch (const Error&) {
-      // The capture is ruined, which ending it reports.
+      // Ignored: the capture is ruined, which ending it reports.
     }
     open_.clear();
     CUgraph graph = nullptr;

@@ -81,7 +81,7 @@ void CudaStream::stall(int microseconds) {
 
 void CudaStream::maybe_stall() {
   if (!random_delays_) return;
-  thread_local std::minstd_rand random;
+  thread_local std::minstd_rand random(std::random_device{}());
   if (random() % 8 == 0) stall(static_cast<int>(random() % 300));
 }
 

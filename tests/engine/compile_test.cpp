@@ -171,7 +171,9 @@ DEVICE_TEST("a step is traced again when what it depends on changes", "[compile]
   net.to(f64);
   check(x.to(f64), 1, true);
   net.to(devices[1]);
+  const std::size_t held = memory_stats(device).live_bytes;
   check(x.to(f64).to(devices[1]), 1, devices[1] != device);
+  CHECK((devices[1] == device || memory_stats(device).live_bytes < held));
 }
 
 DEVICE_TEST("freezing, hooks and moves after the trace are honoured", "[compile]") {
@@ -234,6 +236,84 @@ DEVICE_TEST("a step may write its arguments, and take and return containers", "[
     differentiate(x);
     CHECK(holds(x.grad(), {2}));
   }
+}
+
+DEVICE_TEST("an argument's history and gradient count as in eager code", "[compile]") {
+  const Tensor w = arange(40, {f32, device, true}), y = w * 10;
+  const auto next = compile([](const Tensor& x) { return x.detach() + 1; });
+  for (int i = 0; i < 40; ++i) CHECK(holds(next(y[i]), {10.0 * i + 1}));
+  CHECK(next.traces() == 1);
+  CHECK_ERROR(compile([](const Tensor& x) { return x * 2; })(y), "history from before the call");
+
+  const auto mark = compile([](const Tensor& x) { sum(3 * x.requires_grad_()).backward(); });
+  for (const Tensor& x : {ones({1}, {.device = device}), zeros({1}, {.device = device})}) {
+    mark(x);
+    CHECK(holds(x.grad(), {3}));
+  }
+
+  const Tensor v = weight_on(device);
+  v.set_grad(ones({1}, {.device = device}));
+  const NoGrad no_grad;
+  compile([](const Tensor& parameter) { parameter -= 0.1 * parameter.grad(); })(v);
+  CHECK(holds(v, {0.9}));
+}
+
+DEVICE_TEST("new parameter groups, generators and one-off hooks are noticed", "[compile]") {
+  const Tensor a = weight_on(device), b = weight_on(device), frozen = weight_on(device).requires_grad_(false);
+  optim::SGD sgd({a}, {.lr = 0.1});
+  const auto step = compile([&] {
+    sgd.zero_grad();
+    b.set_grad({});
+    sum(a + b + zeros_like(frozen).copy_(frozen)).backward();
+    sgd.step();
+  });
+  step();
+  sgd.add_param_group({b});
+  step();
+  CHECK(holds(b, {0.9}));
+  frozen.requires_grad_();
+  step();
+  CHECK(holds(frozen.grad(), {1}));
+  std::optional<HookHandle> hook;
+  hook = a.register_hook([&](const Tensor& gradient) {
+    hook->remove();
+    return gradient * 10;
+  });
+  for (const double wanted : {10, 1, 1}) {
+    step();
+    CHECK(holds(a.grad(), {wanted}));
+  }
+
+  std::unique_ptr<Generator> own;
+  const auto shuffled = compile([&] { return randperm(9, {.device = device}, *own); });
+  for (const std::uint64_t seed : {1, 2}) {
+    own = std::make_unique<Generator>(Generator{.seed = seed});
+    Generator twin = *own;
+    CHECK(matches(shuffled(), randperm(9, {}, twin)));
+    CHECK(*own == twin);
+  }
+}
+
+DEVICE_TEST("a scaled step survives a failed trace, and checks its labels", "[compile]") {
+  nn::Linear layer(2, 2);
+  layer.to(devices[1]);
+  optim::SGD sgd(layer.parameters());
+  GradScaler scaler;
+  const auto body = [&](const Tensor& labels, bool reads) {
+    sgd.zero_grad();
+    scaler.scale(cross_entropy(layer(ones({1, 2}, {.device = devices[1]})), labels)).backward();
+    scaler.step(sgd);
+    if (reads) scaler.get_scale();
+    scaler.update();
+  };
+  const auto step = compile(body);
+  const auto label = [&](int value) { return full({1}, value, {i64, devices[1]}); };
+  CHECK_ERROR(step(label(0), true), "item");
+  body(label(0), true);
+  for (const int value : {0, 1, 0}) step(label(value), false);
+  CHECK(step.traces() == 1);
+  CHECK(holds(scaler.state_dict().at("_growth_tracker"), {4}));
+  CHECK_ERROR((step(label(9), false), synchronize(devices[1])), "cross_entropy", "9");
 }
 
 DEVICE_TEST("a step may keep a tensor once, but not at every call", "[compile]") {

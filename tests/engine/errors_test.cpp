@@ -82,3 +82,13 @@ DEVICE_TEST("running out of memory gives the sizes and leaks nothing", "[errors]
   CHECK(memory_stats(device).live_bytes == before);
   CHECK(holds(sum(ones({3}, {.device = device})), {3}));
 }
+
+TEST_CASE("a dtype too narrow for random integers, and a hook that writes, are refused", "[errors]") {
+  CHECK_ERROR(randperm(300, {u8}), "randperm", "u8", "300");
+  CHECK_ERROR(randint(0, 1000, {2}, {bf16}), "randint", "wider dtype");
+  CHECK(max(randperm(256, {u8})).item() == 255);
+
+  const Tensor a = ones({2}, {.requires_grad = true}), b = a * 2;
+  b.register_hook([](const Tensor& gradient) { return gradient *= 2; });
+  CHECK_ERROR((a + b).backward(ones({2})), "hook wrote", "new tensor");
+}

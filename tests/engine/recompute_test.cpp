@@ -96,3 +96,16 @@ TEST_CASE("checkpoint refuses to rerun a function that would give other values",
   CHECK_ERROR(fickle.backward(), "checkpoint", "other ops");
   CHECK_FALSE(x.grad().defined());
 }
+
+TEST_CASE("the second run repeats the draws of any generator, or throws", "[recompute]") {
+  Generator own{.seed = 1};
+  const Tensor x = ones({4}, {.requires_grad = true});
+  const Tensor y = checkpoint([&](const Tensor& in) { return in * randn({4}, {}, own); }, x);
+  CHECK(matches(grad(sum(y), x), y));
+  CHECK(own.counter == 1);
+
+  nn::Dropout layer;
+  const Tensor z = checkpoint([&](const Tensor& in) { return square(layer(in * 2)); }, x);
+  layer.eval();
+  CHECK_ERROR(sum(z).backward(), "other ops in backward", "train()");
+}

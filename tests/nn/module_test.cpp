@@ -1,5 +1,7 @@
 #include <cmath>
 
+#include <map>
+
 #include "tests/support/testing.h"
 
 using namespace ferry;
@@ -59,4 +61,30 @@ DEVICE_TEST("parameters keep their identity when a module moves, even before bac
   const Tensor moved = train(true);
   CHECK(moved.device() == devices[3]);
   CHECK(matches(moved, train(false), 1e-4));
+}
+
+namespace {
+
+struct Heads : nn::Module {
+  Heads() { by_name.try_emplace("left", 2, 2); }
+  Tensor forward(const Tensor& x) const { return by_name.at("left")(x); }
+
+  std::map<std::string, nn::Linear> by_name;
+  FERRY_MEMBERS(by_name)
+};
+
+}  // namespace
+
+TEST_CASE("shared layers and maps of layers keep their parameters", "[nn]") {
+  nn::Linear shared(2, 2);
+  const nn::Sequential twice(std::ref(shared), nn::MaxPool1d(1), &shared, Heads());
+  CHECK(twice.parameters().size() == 4);
+  CHECK(twice.state_dict().contains("2.weight"));
+  CHECK(twice.state_dict().contains("3.by_name.left.bias"));
+  CHECK(matches(twice(ones({1, 2})), twice.at<Heads>(3)(shared(shared(ones({1, 2}))))));
+
+  optim::SGD sgd(twice.parameters());
+  optim::StepLR schedule(sgd, {.step_size = 1});
+  const optim::SGD moved = std::move(sgd);
+  CHECK_ERROR(schedule.step(), "moved from");
 }

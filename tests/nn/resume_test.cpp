@@ -59,6 +59,7 @@ int train_in_child(const std::string& path, const Device& device, const Death& d
   std::ostringstream command;
   command << "RESUME='" << device << ' ' << death.signal << ' ' << death.save << ' ' << death.amount << ' ' << path
           << "' exec " << fs::read_symlink("/proc/self/exe") << " 'train until killed'";
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is this test's own
   const int status = std::system(command.str().c_str());
   return WIFSIGNALED(status) ? WTERMSIG(status) : 0;
 }

@@ -52,7 +52,7 @@ struct Row {
 
 /// Adds rows to the table, from a static in a rows_*.cpp file.
 struct AddRows {
-  explicit AddRows(const std::vector<Row>& rows);
+  explicit AddRows(const std::vector<Row>& added);
 };
 
 const std::vector<Row>& op_table();

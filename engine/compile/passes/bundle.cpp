@@ -12,10 +12,16 @@ std::size_t operands_of(const Step& step) {
   return touches.reads.size() + touches.writes.size();
 }
 
+std::size_t code_of(const Step& step) {
+  std::size_t total = 0;
+  for (const Fusion& part : step.fusions) total += part.code_size();
+  return total;
+}
+
 /// The time to compile a kernel grows with its parts, and its parameter holds only so many addresses.
 std::optional<kernels::Bundle> joined(const Step& earlier, const Step& later, std::size_t most_parts) {
-  constexpr std::size_t kMostOperands = 500;
-  if (earlier.fusions.size() + later.fusions.size() > most_parts ||
+  constexpr std::size_t kMostOperands = 500, kMostCode = 1000;
+  if (earlier.fusions.size() + later.fusions.size() > most_parts || code_of(earlier) + code_of(later) > kMostCode ||
       operands_of(earlier) + operands_of(later) > kMostOperands) {
     return std::nullopt;
   }

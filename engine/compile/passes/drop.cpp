@@ -30,7 +30,8 @@ void drop_dead(Program& program) {
       if (fusion->stores.empty()) step->fusions.clear();
     }
     const Touches touches = step->touches();
-    if (step->fusion() == nullptr &&
+    const bool is_check = step->op != nullptr && step->op->is_check();
+    if (step->fusion() == nullptr && !is_check &&
         std::none_of(touches.writes.begin(), touches.writes.end(), [&](int block) { return live[block]; })) {
       step->op = nullptr;
       step->fusions.clear();

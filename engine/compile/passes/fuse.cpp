@@ -12,7 +12,7 @@ using Value = Fusion::Value;
 using Store = Fusion::Store;
 
 // Beyond these a kernel runs out of registers, or takes long to compile.
-constexpr std::size_t kMostValues = 400, kMostLargeLoads = 12, kMostFolds = 8;
+constexpr std::size_t kMostValues = 300, kMostCode = 800, kMostLargeLoads = 12;
 
 bool is_large_load(const Fusion& fusion, const Value& value) {
   return value.kind == Value::Kind::load && value.region.walk.distinct() == fusion.count;
@@ -32,8 +32,8 @@ Fusion stretched(Fusion fusion, int64_t count) {
   return fusion;
 }
 
-bool share_space(const Fusion& a, const Fusion& b) {
-  if (a.compute != b.compute) return false;
+bool could_join(const Fusion& a, const Fusion& b) {
+  if (a.compute != b.compute || a.values.size() + b.values.size() > kMostValues) return false;
   if (a.count != b.count) return stretches_to(a, b) || stretches_to(b, a);
   if (a.folds_columns() && b.folds_columns() && a.chunks != b.chunks) return false;
   return a.columns == b.columns || a.columns == 0 || b.columns == 0;
@@ -79,7 +79,7 @@ bool fits_a_kernel(const Fusion& fusion) {
     folds += value.kind == Value::Kind::fold ? 1 : 0;
   }
   for (const Store& store : fusion.stores) folds += store.fold ? 1 : 0;
-  if (!fusion.sizes() || fusion.values.size() > kMostValues || large_loads > kMostLargeLoads || folds > kMostFolds)
+  if (fusion.code_size() > kMostCode || large_loads > kMostLargeLoads || folds > kernels::kMostFolds || !fusion.sizes())
     return false;
   return !(fusion.needs_whole_rows() && fusion.folds_columns() && fusion.columns > kernels::kLongestHeldRow);
 }
@@ -109,7 +109,7 @@ bool share_large_load(const Fusion& a, const Fusion& b) {
 void fuse_where(Program& program, const std::function<bool(const Fusion&, const Fusion&)>& gains) {
   merge_steps(program, [&](const Step& earlier, const Step& later) {
     const Fusion *a = earlier.fusion(), *b = later.fusion();
-    return a != nullptr && b != nullptr && share_space(*a, *b) && gains(*a, *b) ? join(*a, *b) : std::nullopt;
+    return a != nullptr && b != nullptr && could_join(*a, *b) && gains(*a, *b) ? join(*a, *b) : std::nullopt;
   });
 }
 

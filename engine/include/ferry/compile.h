@@ -7,13 +7,12 @@
 // argument to trace again when it changes, or as a tensor to change it for free.
 #pragma once
 
-#include <ferry/tensor.h>
+#include <ferry/nested.h>
 
 #include <cstddef>
 #include <functional>
 #include <iosfwd>
 #include <memory>
-#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -45,33 +44,6 @@ struct Profile {
 std::ostream& operator<<(std::ostream& out, const Profile& profile);
 
 namespace detail {
-
-/// Calls `on_tensor` for each tensor in `value`, and `on_number` for each number and each container's size.
-template <class T, class OnTensor, class OnNumber>
-void visit_leaves(T& value, const OnTensor& on_tensor, const OnNumber& on_number) {
-  if constexpr (std::is_same_v<std::remove_const_t<T>, Tensor>) {
-    on_tensor(value);
-  } else if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
-    on_number(value);
-  } else if constexpr (requires { value.has_value(); }) {
-    on_number(value.has_value());
-    if (value.has_value()) visit_leaves(*value, on_tensor, on_number);
-  } else if constexpr (requires { value.begin(); }) {
-    on_number(value.size());
-    for (auto& part : value) visit_leaves(part, on_tensor, on_number);
-  } else {
-    static_assert(
-        requires { std::tuple_size<std::remove_const_t<T>>::value; },
-        "A compiled step takes and returns tensors, numbers, and containers, optionals and tuples of them. "
-        "Let it capture anything else.");
-    std::apply([&](auto&... parts) { (visit_leaves(parts, on_tensor, on_number), ...); }, value);
-  }
-}
-
-template <class T, class OnTensor>
-void visit_tensors(T& value, const OnTensor& on_tensor) {
-  visit_leaves(value, on_tensor, [](const auto& /*number*/) {});
-}
 
 /// The traces of one step.
 class StepCache {
@@ -144,7 +116,10 @@ class Compiled {
 
     Cache::Arguments flat{{}, typeid(std::tuple<Arguments...>).name()};
     [[maybe_unused]] const auto add_tensor = [&](const Tensor& tensor) { flat.tensors.push_back(tensor); };
-    [[maybe_unused]] const auto add_number = [&](auto number) {
+    [[maybe_unused]] const auto add_number = [&]<class T>(const T& number) {
+      static_assert(
+          std::is_arithmetic_v<T> || std::is_enum_v<T>,
+          "A compiled step takes tensors, numbers, and what ferry/nested.h can look into. Let it capture the rest.");
       flat.rest.append(reinterpret_cast<const char*>(&number), sizeof number);
     };
     (detail::visit_leaves(arguments, add_tensor, add_number), ...);
@@ -156,7 +131,11 @@ class Compiled {
         std::apply(*step_, own);
       } else {
         const auto result = std::make_shared<Result>(std::apply(*step_, own));
-        detail::visit_tensors(*result, [&](Tensor& tensor) { results.tensors.push_back(std::exchange(tensor, {})); });
+        const auto take = [&](Tensor& tensor) { results.tensors.push_back(std::exchange(tensor, {})); };
+        detail::visit_leaves(*result, take, []<class T>(const T& /*number*/) {
+          static_assert(std::is_arithmetic_v<T> || std::is_enum_v<T>,
+                        "A compiled step returns tensors, numbers, and what ferry/nested.h can look into.");
+        });
         results.rest = result;
       }
       return results;

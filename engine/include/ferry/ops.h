@@ -23,7 +23,8 @@ Tensor div(const Operand& a, const Operand& b);
 Tensor floor_divide(const Operand& a, const Operand& b);
 Tensor remainder(const Operand& a, const Operand& b);
 Tensor pow(const Operand& base, const Operand& exponent);
-Tensor atan2(const Operand& y, const Operand& x);
+/// The angle of the point whose y is `a` and whose x is `b`.
+Tensor atan2(const Operand& a, const Operand& b);
 Tensor maximum(const Operand& a, const Operand& b);
 Tensor minimum(const Operand& a, const Operand& b);
 Tensor lerp(const Tensor& start, const Operand& end, const Operand& weight);
@@ -118,6 +119,9 @@ Tensor log_softmax(const Tensor& x, std::int64_t dim);
 struct Dims {
   Dims() = default;
   Dims(std::int64_t dim) : list{dim} {}
+  template <class T>
+  requires std::is_floating_point_v<T> || std::is_same_v<T, bool> Dims(T)
+  = delete;  // sum(x, true) and max(x, 0.0) would name a dim
   Dims(std::initializer_list<std::int64_t> dims) : list(dims) {}
   Dims(Shape dims) : list(std::move(dims)) {}
 

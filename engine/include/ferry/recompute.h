@@ -11,7 +11,7 @@ namespace ferry {
 /// Gives `function(inputs)`, but frees the activations inside it, and runs it again when backward needs them.
 /// The gradients are those of a plain call, to any order, for the inputs and for whatever the function closes over.
 ///
-/// The second run has the first one's autocast and default generator, and its writes to outside tensors, such as
+/// The second run has the first one's autocast and random numbers, and its writes to outside tensors, such as
 /// running statistics, are discarded. What the function refers to must live until backward: capture locals by value.
 std::vector<Tensor> checkpoint(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,
                                const std::vector<Tensor>& inputs);

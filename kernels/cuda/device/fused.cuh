@@ -67,6 +67,15 @@ T identity_of(Fold kind) {
   return kind == Fold::min ? fold_identity<Fold::min, T>() : fold_identity<Fold::max, T>();
 }
 
+constexpr int kMostFolds = 8;
+
+/// All the stages and parts of a kernel share this.
+template <class T>
+auto totals_of_warps() -> T (*)[32] {
+  __shared__ T totals[kMostFolds][32];
+  return totals;
+}
+
 /// One thread's work for a generated `Part`. Arrays that may be empty have one spare entry.
 template <class Part>
 class FusedThread {
@@ -192,8 +201,9 @@ class FusedThread {
   template <int Stage>
   __forceinline__ static void fold_lanes(const T* totals, T* folded) {
     constexpr int kWarps = kLanes / 32;
-    __shared__ T of_warp[kWarps > 1 ? kRowFolds : 1][32];
-    if (kWarps > 1) __syncthreads();  // the last row may still be reading
+    static_assert(kRowFolds <= kMostFolds);
+    T(*of_warp)[32] = kWarps > 1 ? totals_of_warps<T>() : nullptr;
+    if (kWarps > 1) __syncthreads();  // the last fold may still be reading
 #pragma unroll
     for (int f = 0; f < kRowFolds; ++f) {
       if (Part::stage(f) != Stage) continue;

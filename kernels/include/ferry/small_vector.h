@@ -27,7 +27,7 @@ class SmallVector {
   SmallVector(const std::vector<T>& values) : SmallVector(values.begin(), values.end()) {}
   explicit SmallVector(std::size_t count, const T& value = T()) : SmallVector() { resize(count, value); }
   template <std::input_iterator It>
-  SmallVector(It first, It last) : SmallVector() {
+  SmallVector(It first, const It& last) : SmallVector() {
     for (; first != last; ++first) emplace_back(*first);
   }
   SmallVector(const SmallVector& other) : SmallVector() { copy_from(other); }

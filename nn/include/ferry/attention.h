@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <tuple>
 
 namespace ferry {
 
@@ -34,6 +35,8 @@ struct AttentionMasks {
   Tensor key_padding_mask = {};  // [batch, keys]
   Tensor attn_mask = {};         // [queries, keys] or [batch * num_heads, queries, keys]
   bool is_causal = false;
+
+  auto tie() { return std::tie(key_padding_mask, attn_mask, is_causal); }
 };
 
 /// Takes [length, batch, width], or [batch, length, width] with batch_first, or [length, width].

@@ -3,32 +3,25 @@
 #pragma once
 
 #include <ferry/module.h>
+#include <ferry/plane_size.h>
 
 #include <cstdint>
 
 namespace ferry {
-
-/// One size for both sides, or `{height, width}`.
-struct ConvSize {
-  ConvSize(std::int64_t both) : height(both), width(both) {}
-  ConvSize(std::int64_t height, std::int64_t width) : height(height), width(width) {}
-
-  std::int64_t height, width;
-};
 
 struct Conv1dOptions {
   std::int64_t stride = 1, padding = 0, dilation = 1, groups = 1;
 };
 
 struct Conv2dOptions {
-  ConvSize stride = 1, padding = 0, dilation = 1;
+  PlaneSize stride = 1, padding = 0, dilation = 1;
   std::int64_t groups = 1;
 };
 
 struct ConvTranspose2dOptions {
-  ConvSize stride = 1, padding = 0;
-  ConvSize output_padding = 0;  // added at the bottom and right; less than the stride or the dilation
-  ConvSize dilation = 1;
+  PlaneSize stride = 1, padding = 0;
+  PlaneSize output_padding = 0;  // added at the bottom and right; less than the stride or the dilation
+  PlaneSize dilation = 1;
   std::int64_t groups = 1;
 };
 
@@ -50,13 +43,13 @@ struct Conv1dLayerOptions {
 };
 
 struct Conv2dLayerOptions {
-  ConvSize stride = 1, padding = 0, dilation = 1;
+  PlaneSize stride = 1, padding = 0, dilation = 1;
   std::int64_t groups = 1;
   bool bias = true;
 };
 
 struct ConvTranspose2dLayerOptions {
-  ConvSize stride = 1, padding = 0, output_padding = 0, dilation = 1;
+  PlaneSize stride = 1, padding = 0, output_padding = 0, dilation = 1;
   std::int64_t groups = 1;
   bool bias = true;
 };
@@ -72,7 +65,7 @@ struct Conv1d : Module {
 };
 
 struct Conv2d : Module {
-  Conv2d(std::int64_t in_channels, std::int64_t out_channels, ConvSize kernel_size,
+  Conv2d(std::int64_t in_channels, std::int64_t out_channels, PlaneSize kernel_size,
          const Conv2dLayerOptions& layer = {});
   Tensor forward(const Tensor& x) const { return conv2d(x, weight, bias, options); }
 
@@ -82,7 +75,7 @@ struct Conv2d : Module {
 };
 
 struct ConvTranspose2d : Module {
-  ConvTranspose2d(std::int64_t in_channels, std::int64_t out_channels, ConvSize kernel_size,
+  ConvTranspose2d(std::int64_t in_channels, std::int64_t out_channels, PlaneSize kernel_size,
                   const ConvTranspose2dLayerOptions& layer = {});
   Tensor forward(const Tensor& x) const { return conv_transpose2d(x, weight, bias, options); }
 

@@ -91,6 +91,8 @@ class Loader {
 
  private:
   struct State;
+  State& own() const;
+
   std::unique_ptr<State> state_;
 };
 

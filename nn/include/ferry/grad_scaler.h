@@ -54,6 +54,7 @@ class GradScaler {
     const optim::Optimizer* optimizer;
     Tensor overflowed;
     bool stepped;
+    std::shared_ptr<bool> holds;  // false again if the trace that made the entry fails
   };
 
   Unscaled* find(const optim::Optimizer& optimizer);

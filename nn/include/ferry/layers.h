@@ -106,7 +106,8 @@ struct Sigmoid : Module {
   FERRY_MEMBERS()
 };
 
-/// Applies its layers in turn. A layer is a module, or any function from a tensor to a tensor.
+/// Applies its layers in turn. A layer is a module, or any function from a tensor to a tensor. To share a module, give
+/// a pointer or a std::ref to it.
 class Sequential : public Module {
  public:
   template <class... Layers>
@@ -117,9 +118,13 @@ class Sequential : public Module {
   template <class Layer>
   Sequential& append(Layer layer) {
     if constexpr (std::is_base_of_v<Module, Layer>) {
-      auto owned = std::make_unique<Layer>(std::move(layer));
-      auto call = [module = owned.get()](const Tensor& x) { return module->forward(x); };
-      steps_.push_back({std::move(owned), call});
+      append(std::make_shared<Layer>(std::move(layer)));
+    } else if constexpr (requires(Module * module) { module = &layer.get(); }) {
+      append(&layer.get());
+    } else if constexpr (requires(Module * module) { module = &*layer; }) {
+      auto* module = &*layer;
+      const auto holder = std::make_shared<Layer>(std::move(layer));
+      steps_.push_back({{holder, module}, [module](const Tensor& x) { return module->forward(x); }});
     } else {
       steps_.push_back({nullptr, std::move(layer)});
     }
@@ -142,7 +147,7 @@ class Sequential : public Module {
 
  private:
   struct Step {
-    std::unique_ptr<Module> module;
+    std::shared_ptr<Module> module;
     std::function<Tensor(const Tensor&)> call;
   };
 

@@ -23,8 +23,8 @@ class Module;
 /// What a module tells its members to. FERRY_MEMBERS does that for most modules.
 class Members {
  public:
-  /// A member is a Tensor, a Buffer, a module, or a vector, optional or pointer of those. An empty one is skipped.
-  /// The members of a module without a name keep their own.
+  /// A member is a Tensor, a Buffer, a module, or a vector, optional, pointer or map by name of those. An empty one is
+  /// skipped. The members of a module without a name keep their own.
   template <class Member>
   void add(const std::string& name, Member& member) {
     if constexpr (std::is_base_of_v<Tensor, Member>) {
@@ -33,6 +33,8 @@ class Members {
       modules_.emplace_back(name, &member);
     } else if constexpr (requires { *member; }) {
       if (member) add(name, *member);
+    } else if constexpr (requires { member.begin()->second; }) {
+      for (auto& [key, entry] : member) add(name + '.' + key, entry);
     } else {
       std::size_t index = 0;
       for (auto& entry : member) add(name + '.' + std::to_string(index++), entry);
@@ -103,7 +105,8 @@ class Module {
   Module& requires_grad_(bool required = true);
   void zero_grad() const;
 
-  virtual void list_members(Members& /*members*/) {}
+  /// FERRY_MEMBERS writes it. A module that derives from another names the members of that one too.
+  virtual void list_members(Members& members) = 0;
 
  private:
   /// Every tensor and submodule at any depth, under its full name.
@@ -120,11 +123,15 @@ class Module {
 }  // namespace ferry::nn
 
 /// Names a module's members, in its body: `FERRY_MEMBERS(first, norm, last)`. It also lets `module(x)` call `forward`.
-#define FERRY_MEMBERS(...)                                             \
-  void list_members(::ferry::nn::Members& ferry_members) override {    \
-    ferry_members.add_all(#__VA_ARGS__ __VA_OPT__(, ) __VA_ARGS__);    \
-  }                                                                    \
-  template <class... FerryArguments>                                   \
-  decltype(auto) operator()(FerryArguments&&... ferry_arguments) {     \
-    return forward(static_cast<FerryArguments&&>(ferry_arguments)...); \
+#define FERRY_MEMBERS(...)                                               \
+  void list_members(::ferry::nn::Members& ferry_members) override {      \
+    ferry_members.add_all(#__VA_ARGS__ __VA_OPT__(, ) __VA_ARGS__);      \
+  }                                                                      \
+  template <class... FerryArguments>                                     \
+  decltype(auto) operator()(FerryArguments&&... ferry_arguments) {       \
+    return forward(static_cast<FerryArguments&&>(ferry_arguments)...);   \
+  }                                                                      \
+  template <class... FerryArguments>                                     \
+  decltype(auto) operator()(FerryArguments&&... ferry_arguments) const { \
+    return forward(static_cast<FerryArguments&&>(ferry_arguments)...);   \
   }

@@ -33,7 +33,7 @@ Tensor group_norm(const Tensor& x, std::int64_t groups, const Tensor& weight = {
 
 namespace nn {
 
-struct BatchNormOptions {
+struct BatchNormLayerOptions {
   double eps = 1e-5;
   std::optional<double> momentum = 0.1;  // without one, the running statistics are the plain average of all batches
   bool affine = true;
@@ -45,13 +45,13 @@ class BatchNorm : public Module {
  public:
   Tensor forward(const Tensor& x) const;
 
-  BatchNormOptions options;
+  BatchNormLayerOptions options;
   Tensor weight, bias;
   Buffer running_mean, running_var, num_batches_tracked;
   FERRY_MEMBERS(weight, bias, running_mean, running_var, num_batches_tracked)
 
  protected:
-  BatchNorm(int spatial_dims, std::int64_t channels, const BatchNormOptions& options);
+  BatchNorm(int spatial_dims, std::int64_t channels, const BatchNormLayerOptions& options);
 
  private:
   int spatial_dims_;
@@ -59,12 +59,14 @@ class BatchNorm : public Module {
 
 /// For [batch, channels] or [batch, channels, length].
 struct BatchNorm1d : BatchNorm {
-  explicit BatchNorm1d(std::int64_t channels, const BatchNormOptions& options = {}) : BatchNorm(1, channels, options) {}
+  explicit BatchNorm1d(std::int64_t channels, const BatchNormLayerOptions& options = {})
+      : BatchNorm(1, channels, options) {}
 };
 
 /// For [batch, channels, height, width].
 struct BatchNorm2d : BatchNorm {
-  explicit BatchNorm2d(std::int64_t channels, const BatchNormOptions& options = {}) : BatchNorm(2, channels, options) {}
+  explicit BatchNorm2d(std::int64_t channels, const BatchNormLayerOptions& options = {})
+      : BatchNorm(2, channels, options) {}
 };
 
 struct LayerNormOptions {

@@ -69,6 +69,8 @@ class Optimizer {
 
  private:
   struct State;
+  State& own() const;
+
   std::unique_ptr<State> state_;
 };
 

@@ -3,12 +3,11 @@
 #pragma once
 
 #include <ferry/module.h>
+#include <ferry/nested.h>
 #include <ferry/sharding.h>
 
-#include <concepts>
 #include <cstdint>
 #include <optional>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -31,54 +30,13 @@ struct MicroBatch {
 /// `summed_loss` is the sum over its samples. The gradients of replicated parameters are reduced only in the last.
 Tensor accumulate_gradients(const Tensor& summed_loss, const MicroBatch& micro_batch);
 
-namespace detail {
-
-/// Applies `change` to the tensors in `value`: in tuples, optionals, maps and sequences, to any depth.
-template <class Value, class Change>
-void change_tensors(Value& value, const Change& change) {
-  if constexpr (std::is_const_v<Value>) {
-    return;  // the key of a map
-  } else if constexpr (std::is_same_v<Value, Tensor>) {
-    if (value.defined()) value = change(value);
-  } else if constexpr (requires {
-                         value.has_value();
-                         *value;
-                       }) {
-    if (value.has_value()) change_tensors(*value, change);
-  } else if constexpr (requires { std::tuple_size<Value>::value; }) {
-    std::apply([&](auto&... parts) { (change_tensors(parts, change), ...); }, value);
-  } else if constexpr (requires {
-                         value.clear();
-                         { *value.begin() } -> std::same_as<typename Value::value_type&>;
-                       }) {
-    for (auto& entry : value) change_tensors(entry, change);
-  }
-}
-
-/// Whether `change_tensors` can find any in a value of this type.
-template <class Value>
-constexpr bool holds_tensors() {
-  if constexpr (requires { typename Value::value_type; }) {
-    return holds_tensors<std::remove_const_t<typename Value::value_type>>();
-  } else if constexpr (requires { std::tuple_size<Value>::value; }) {
-    return []<std::size_t... I>(std::index_sequence<I...>) {
-      return (holds_tensors<std::tuple_element_t<I, Value>>() || ...);
-    }
-    (std::make_index_sequence<std::tuple_size_v<Value>>());
-  } else {
-    return std::is_same_v<Value, Tensor>;
-  }
-}
-
-}  // namespace detail
-
 struct DataParallelOptions {
   std::int64_t dim = 0;                      // the batch dim of the inputs; one that lacks it is replicated
   std::optional<Device> output_device = {};  // outputs stay on the group unless given
 };
 
 /// Runs a module, which may be one part of a larger model, on a batch that it splits over a group. It looks for tensors
-/// in standard containers; those in other types are passed as they are, and join the group when an op meets them.
+/// as ferry/nested.h says; those in other types are passed as they are, and join the group when an op meets them.
 /// The module's members keep their names.
 template <class Inner>
 class DataParallel : public Module {
@@ -90,9 +48,22 @@ class DataParallel : public Module {
 
   template <class... Arguments>
   auto forward(Arguments&&... arguments) {
+    bool any = false, batched = false;
+    const auto look = [&](const Tensor& x) {
+      any = any || x.defined();
+      batched = batched || has_batch_dim(x);
+    };
+    (detail::visit_tensors(arguments, look), ...);
+    if (any && !batched) {
+      throw Error("DataParallel: no input has the batch dim " + std::to_string(options_.dim) + "; set .dim to theirs");
+    }
     auto result = module.forward(scattered(std::forward<Arguments>(arguments))...);
-    if (options_.output_device)
-      detail::change_tensors(result, [&](const Tensor& x) { return x.to(*options_.output_device); });
+    if (!options_.output_device) return result;
+    if (!detail::holds_tensors<decltype(result)>()) {
+      throw Error(
+          "DataParallel: output_device is given, but no tensor can be found in the result; give its struct a tie()");
+    }
+    detail::visit_tensors(result, [&](Tensor& x) { x = x.defined() ? x.to(*options_.output_device) : x; });
     return result;
   }
 
@@ -106,13 +77,16 @@ class DataParallel : public Module {
   Inner module;
 
  private:
+  bool has_batch_dim(const Tensor& x) const {
+    return x.defined() && options_.dim < x.dim() && options_.dim >= -x.dim();
+  }
+
   template <class Argument>
   decltype(auto) scattered(Argument&& argument) const {
     if constexpr (detail::holds_tensors<std::remove_cvref_t<Argument>>()) {
       std::remove_cvref_t<Argument> copy = argument;
-      detail::change_tensors(copy, [&](const Tensor& x) {
-        const bool batched = options_.dim < x.dim() && options_.dim >= -x.dim();
-        return batched ? comm::shard(x, group_, options_.dim) : comm::replicate(x, group_);
+      detail::visit_tensors(copy, [&](Tensor& x) {
+        if (x.defined()) x = has_batch_dim(x) ? comm::shard(x, group_, options_.dim) : comm::replicate(x, group_);
       });
       return copy;
     } else {

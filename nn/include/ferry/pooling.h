@@ -3,21 +3,12 @@
 #pragma once
 
 #include <ferry/module.h>
+#include <ferry/plane_size.h>
 
 #include <cstdint>
 #include <optional>
 
 namespace ferry {
-
-/// One number for both dims of an image, or `{height, width}`.
-struct PlaneSize {
-  PlaneSize() = default;
-  PlaneSize(std::int64_t both) : PlaneSize(both, both) {}
-  PlaneSize(std::int64_t height, std::int64_t width) : height(height), width(width), given(true) {}
-
-  std::int64_t height = 0, width = 0;
-  bool given = false;
-};
 
 struct MaxPoolOptions {
   PlaneSize stride = {};  // the kernel's size unless given
@@ -58,6 +49,42 @@ struct InterpolateOptions {
 Tensor interpolate(const Tensor& x, const InterpolateOptions& options);
 
 namespace nn {
+
+struct MaxPool1d : Module {
+  explicit MaxPool1d(std::int64_t kernel_size, const MaxPoolOptions& options = {})
+      : kernel_size(kernel_size), options(options) {}
+  Tensor forward(const Tensor& x) const { return max_pool1d(x, kernel_size, options); }
+
+  std::int64_t kernel_size;
+  MaxPoolOptions options;
+  FERRY_MEMBERS()
+};
+
+struct AvgPool1d : Module {
+  explicit AvgPool1d(std::int64_t kernel_size, const AvgPoolOptions& options = {})
+      : kernel_size(kernel_size), options(options) {}
+  Tensor forward(const Tensor& x) const { return avg_pool1d(x, kernel_size, options); }
+
+  std::int64_t kernel_size;
+  AvgPoolOptions options;
+  FERRY_MEMBERS()
+};
+
+struct AdaptiveMaxPool1d : Module {
+  explicit AdaptiveMaxPool1d(std::int64_t output_size) : output_size(output_size) {}
+  Tensor forward(const Tensor& x) const { return adaptive_max_pool1d(x, output_size); }
+
+  std::int64_t output_size;
+  FERRY_MEMBERS()
+};
+
+struct AdaptiveAvgPool1d : Module {
+  explicit AdaptiveAvgPool1d(std::int64_t output_size) : output_size(output_size) {}
+  Tensor forward(const Tensor& x) const { return adaptive_avg_pool1d(x, output_size); }
+
+  std::int64_t output_size;
+  FERRY_MEMBERS()
+};
 
 struct MaxPool2d : Module {
   explicit MaxPool2d(PlaneSize kernel_size, const MaxPoolOptions& options = {})

@@ -4,11 +4,14 @@
 #include <ferry/module.h>
 
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 namespace ferry {
 
+namespace detail {
 struct RecurrentCell;
+}
 
 namespace nn {
 
@@ -40,7 +43,7 @@ class Recurrent : public Module {
   void list_members(Members& members) override;
 
  protected:
-  Recurrent(const RecurrentCell& cell, std::int64_t input_size, std::int64_t hidden_size,
+  Recurrent(const detail::RecurrentCell& cell, std::int64_t input_size, std::int64_t hidden_size,
             const RecurrentOptions& options);
 
   /// The output, then the final states.
@@ -50,18 +53,22 @@ class Recurrent : public Module {
   void check(const Tensor& x, const std::vector<Tensor>& initial, const Tensor& lengths) const;
   std::size_t directions() const { return options_.bidirectional ? 2 : 1; }
 
-  const RecurrentCell* cell_;
+  const detail::RecurrentCell* cell_;
   std::int64_t input_size_, hidden_size_;
   RecurrentOptions options_;
 };
 
 struct LSTMState {
   Tensor h = {}, c = {};
+
+  auto tie() { return std::tie(h, c); }
 };
 
 struct LSTMResult {
   Tensor output;
   LSTMState state;
+
+  auto tie() { return std::tie(output, state); }
 };
 
 struct LSTM : Recurrent {
@@ -75,6 +82,8 @@ struct LSTM : Recurrent {
 
 struct GRUResult {
   Tensor output, state;
+
+  auto tie() { return std::tie(output, state); }
 };
 
 struct GRU : Recurrent {
