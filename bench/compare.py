@@ -79,7 +79,9 @@ def main() -> int:
     lines, curves, status, peer = [], {}, 0, ""
     print("workload    ferry us    torch us  speed-up  mode             peak GiB     warm-up s  loss gap", flush=True)
     for name, modes in chosen:
-        ours, theirs = run_both(arguments.measure, name, (modes or BEST_MODES[name]).split(","), arguments.steps)
+        ours, theirs = run_both(
+            arguments.measure.resolve(), name, (modes or BEST_MODES[name]).split(","), arguments.steps
+        )
         mode, best = min(theirs.items(), key=lambda entry: entry[1].us)
         agrees = ours.gap_to(best) <= TOLERANCES.get(name, BF16_TOLERANCE)
         status, peer = status or int(not agrees), best.peer

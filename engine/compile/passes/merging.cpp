@@ -8,6 +8,9 @@
 namespace ferry::compiler {
 namespace {
 
+/// Moving a step that touches no more than this changes nobody's memory much.
+constexpr std::size_t kSlight = std::size_t{1} << 20;
+
 /// "a+b" and "b+c" make "a+b+c".
 std::string joined_names(std::string names, std::string_view more) {
   while (!more.empty()) {
@@ -113,11 +116,13 @@ class Sweep {
     return false;
   }
 
-  /// The joined step runs early, so that an update follows its gradient and frees it. But if that would pull a long
-  /// chain ahead of all that runs beside it, it is the earlier step that waits, with what follows from it.
+  /// The joined step runs early, so that an update follows its gradient and frees it. But if that would pull real
+  /// work ahead of all that runs beside it, it is the earlier step that waits, with what follows from it.
   void reorder(int earlier, int later, const std::vector<int>& needed) {
     const int first = position_[earlier], last = position_[later];
-    const int wait_until = std::ssize(needed) <= kOverlap ? first : position_[needed.back()];
+    const auto is_slight = [&](int step) { return steps_[step].bytes() <= kSlight; };
+    const bool pulls = std::ssize(needed) <= kOverlap && std::all_of(needed.begin(), needed.end(), is_slight);
+    const int wait_until = pulls ? first : position_[needed.back()];
     std::vector<int> before, after{later}, held_up{earlier};
     auto next_needed = needed.begin();
     for (int at = first + 1; at < last; ++at) {
