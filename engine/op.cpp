@@ -66,6 +66,11 @@ void launch(const OpPointer& primitive, Inputs inputs, Outputs outputs, Writes w
   }
   if (writes == Writes::in_place) {
     for (const Tensor& target : outputs) {
+      if (!impl(target).storage->is_read_only()) continue;
+      fail(primitive->name(), "the target (", target.dtype(), target.shape(),
+           ") is memory that the host program lent as read-only; write to a clone()");
+    }
+    for (const Tensor& target : outputs) {
       impl(target).storage->count_write();
       if (Trace* trace = Trace::active()) trace->wrote(impl(target).storage);
     }

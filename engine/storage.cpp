@@ -25,6 +25,14 @@ Storage::~Storage() {
     owner_->fenced_.store(!owner_->visits_.empty(), std::memory_order_release);
     return;
   }
+  if (is_foreign()) {
+    try {
+      await(backend_.compute(), Use::write);
+    } catch (const Error&) {
+      // Ignored: the driver has shut down or is ruined, so no work is left to wait for.
+    }
+    return;
+  }
   if (visits_.empty()) {
     backend_.compute().free(data_, bytes_);
     return;
@@ -43,6 +51,12 @@ Storage::~Storage() {
 void Storage::borrow(std::shared_ptr<Storage> owner, std::size_t offset) {
   data_ = bytes_ == 0 ? nullptr : static_cast<std::byte*>(owner->data()) + offset;
   owner_ = std::move(owner);
+}
+
+void Storage::adopt(void* data, std::shared_ptr<const void> lender, bool read_only) {
+  data_ = data;
+  lender_ = std::move(lender);
+  read_only_ = read_only;
 }
 
 void Storage::move_out() {

@@ -40,7 +40,12 @@ class Storage {
   /// Takes a part of `owner`'s memory, which it keeps alive. The two have separate fences.
   void borrow(std::shared_ptr<Storage> owner, std::size_t offset);
 
-  /// Takes memory of its own, and brings along what it held.
+  /// Takes memory of the host program's. `lender` is dropped once the compute stream is behind all work on it.
+  void adopt(void* data, std::shared_ptr<const void> lender, bool read_only);
+  bool is_foreign() const { return lender_ != nullptr; }
+  bool is_read_only() const { return read_only_; }
+
+  /// Takes memory of its own, and brings along what it held. Foreign memory stays where it is.
   void move_out();
 
   /// Counts the times that it has moved, or a tensor has left it for another. A compiled step then traces again.
@@ -72,6 +77,8 @@ class Storage {
   std::size_t bytes_;
   void* data_ = nullptr;
   std::shared_ptr<Storage> owner_;  // null if the memory is its own
+  std::shared_ptr<const void> lender_;
+  bool read_only_ = false;
   std::uint32_t generation_ = 0;
   std::atomic<std::uint64_t> version_{0};
   std::atomic<bool> fenced_{false};

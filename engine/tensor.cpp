@@ -69,7 +69,8 @@ bool owns_storage(const Tensor& tensor) {
   const TensorImpl& own = impl(tensor);
   const bool private_base = own.base.defined() && TensorImpl::handles(own.base) == 1;
   return TensorImpl::handles(tensor) == 1 && own.storage.use_count() == (private_base ? 2 : 1) &&
-         own.storage->bytes() == tensor.numel() * itemsize(own.dtype) && own.layout.is_dense();
+         own.storage->bytes() == tensor.numel() * itemsize(own.dtype) && own.layout.is_dense() &&
+         !own.storage->is_foreign();
 }
 
 }  // namespace ferry

@@ -23,6 +23,7 @@ struct Transfer final : Op {
     Storage& source = *impl(in[0]).storage;
     if (in[0].device().is_cpu()) {
       copy(stream, kernels::Direction::from_host);
+      if (source.is_foreign()) stream.synchronize();  // it may be pinned, and is then read after the call returns
     } else if (target.is_cpu()) {
       source.await(source.backend().compute(), Use::read);
       copy(source.backend().compute(), kernels::Direction::to_host);
