@@ -1,4 +1,9 @@
+# Gives ferry::static, ferry::shared, and ferry::ferry, which is the one that BUILD_SHARED_LIBS asks for.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
-find_dependency(ZLIB)
 include(${CMAKE_CURRENT_LIST_DIR}/ferry-targets.cmake)
+
+if(NOT TARGET ferry::ferry)
+  add_library(ferry::ferry INTERFACE IMPORTED)
+  target_link_libraries(ferry::ferry INTERFACE $<IF:$<BOOL:${BUILD_SHARED_LIBS}>,ferry::shared,ferry::static>)
+endif()

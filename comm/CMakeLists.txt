@@ -1,11 +1,11 @@
 ferry_glob(sources *.cpp sharding/*.cpp)
-target_sources(ferry PRIVATE ${sources} transports/copies.cpp transports/wire.cpp)
+target_sources(ferry_objects PRIVATE ${sources} transports/copies.cpp transports/wire.cpp)
 
 # Gives one source file a vendor's header. The library itself is opened at run time.
 function(ferry_vendor_source file headers)
-  target_sources(ferry PRIVATE ${file})
+  target_sources(ferry_objects PRIVATE ${file})
   list(TRANSFORM headers PREPEND -isystem)
-  set_source_files_properties(${file} TARGET_DIRECTORY ferry PROPERTIES COMPILE_OPTIONS "${headers}"
+  set_source_files_properties(${file} TARGET_DIRECTORY ferry_objects PROPERTIES COMPILE_OPTIONS "${headers}"
                               COMPILE_DEFINITIONS "${ARGN}")
 endfunction()
 
@@ -17,12 +17,12 @@ if(MPI_CXX_FOUND AND FERRY_OPEN_MPI_INCLUDE_DIR)
   ferry_vendor_source(transports/mpi.cpp "${FERRY_OPEN_MPI_INCLUDE_DIR}" OMPI_SKIP_MPICXX
                       FERRY_MPI_FILE="${MPI_mpi_LIBRARY}")
 else()
-  target_sources(ferry PRIVATE transports/mpi_absent.cpp)
+  target_sources(ferry_objects PRIVATE transports/mpi_absent.cpp)
 endif()
 
 if(FERRY_CUDA AND FERRY_NCCL_INCLUDE_DIR)
   ferry_vendor_source(transports/nccl.cpp "${FERRY_NCCL_INCLUDE_DIR}")
-  target_sources(ferry PRIVATE transports/watchdog.cpp)
+  target_sources(ferry_objects PRIVATE transports/watchdog.cpp)
 else()
-  target_sources(ferry PRIVATE transports/nccl_absent.cpp)
+  target_sources(ferry_objects PRIVATE transports/nccl_absent.cpp)
 endif()

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "kernels/fail.h"
+#include "kernels/signals.h"
 
 namespace ferry::comm {
 namespace {
@@ -34,13 +35,13 @@ bool Deadline::pause(double brisk) const {
 }
 
 Alarm::Alarm(std::string waiting, double seconds)
-    : watcher_([done = done_.get_future(), waiting = std::move(waiting), seconds] {
+    : watcher_(kernels::quiet_thread([done = done_.get_future(), waiting = std::move(waiting), seconds] {
         constexpr double kYear = 3e7;  // an infinite timeout must not overflow the clock
         if (done.wait_for(std::chrono::duration<double>(std::min(seconds, kYear))) == std::future_status::ready) return;
         std::fprintf(stderr, "ferry: gave up after %g s of %s\n", seconds, waiting.c_str());
         std::fflush(stdout);
         std::_Exit(EXIT_FAILURE);
-      }) {}
+      })) {}
 
 Alarm::~Alarm() {
   done_.set_value();

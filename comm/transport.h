@@ -7,6 +7,7 @@
 #include "comm/group_state.h"
 #include "comm/pattern.h"
 #include "engine/op.h"
+#include "kernels/library.h"
 
 namespace ferry::comm {
 
@@ -33,6 +34,8 @@ std::unique_ptr<Transport> make_copies(const GroupState& group);
 /// These throw, with the reason, if their library is missing.
 std::unique_ptr<Transport> make_nccl(const GroupState& group);
 std::unique_ptr<Transport> make_mpi(const GroupState& group);
+kernels::Release nccl_release();
+kernels::Release mpi_release();
 
 /// Whether no two of the devices are one GPU under two names.
 bool are_distinct_gpus(const std::vector<Device>& devices);

@@ -1,5 +1,5 @@
 ferry_glob(sources *.cpp ops/*.cpp files/*.cpp compile/*.cpp compile/passes/*.cpp)
-target_sources(ferry PRIVATE ${sources})
-
-# The JSON library is headers only, so the installed package need not find it.
-target_link_libraries(ferry PRIVATE ZLIB::ZLIB $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+target_sources(ferry_objects PRIVATE ${sources})
+target_include_directories(ferry_objects SYSTEM PRIVATE ${ZLIB_INCLUDE_DIRS})
+target_link_libraries(ferry_objects PRIVATE nlohmann_json::nlohmann_json)
+set_property(SOURCE host.cpp TARGET_DIRECTORY ferry_objects PROPERTY COMPILE_DEFINITIONS FERRY_VERSION="${PROJECT_VERSION}")

@@ -68,11 +68,11 @@ void synchronize(const Device& device) {
 }
 
 MemoryStats memory_stats(const Device& device) {
-  const kernels::MemoryUse use = backend_of(device).memory_use();
-  return {use.live, use.peak, use.reserved};
+  kernels::Backend& backend = backend_of(device);
+  return {backend.memory().live(), backend.memory().peak(), backend.reserved_bytes()};
 }
 
-void reset_peak_memory(const Device& device) { backend_of(device).reset_peak(); }
+void reset_peak_memory(const Device& device) { backend_of(device).memory().reset_peak(); }
 
 void empty_cache(const Device& device) { backend_of(device).release_cache(); }
 

@@ -127,7 +127,8 @@ Modes& modes();
 template <class T>
 class Scoped {
  public:
-  Scoped(T& mode, std::type_identity_t<T> value) : mode_(mode), outer_(std::exchange(mode, std::move(value))) {}
+  template <class Value = T>
+  Scoped(T& mode, Value&& value) : mode_(mode), outer_(std::exchange(mode, std::forward<Value>(value))) {}
   Scoped(const Scoped&) = delete;
   Scoped& operator=(const Scoped&) = delete;
   ~Scoped() { mode_ = std::move(outer_); }

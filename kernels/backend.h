@@ -5,6 +5,8 @@
 #include <memory>
 #include <string>
 
+#include "kernels/memory_counter.h"
+
 namespace ferry::kernels {
 
 class Backend;
@@ -46,10 +48,6 @@ class Stream {
   Backend& backend_;
 };
 
-struct MemoryUse {
-  std::size_t live = 0, peak = 0, reserved = 0;
-};
-
 /// One device, real or virtual. Back ends are made on first use and never destroyed.
 class Backend {
  public:
@@ -66,11 +64,16 @@ class Backend {
   /// Whether this device's kernels can address the memory of `peer`.
   virtual bool reaches(Backend& peer) = 0;
 
-  virtual MemoryUse memory_use() = 0;
-  virtual void reset_peak() = 0;
+  MemoryCounter& memory() { return memory_; }
+
+  /// Live, and cached for reuse.
+  virtual std::size_t reserved_bytes() = 0;
 
   /// Returns cached memory to the system.
   virtual void release_cache() = 0;
+
+ private:
+  MemoryCounter memory_;
 };
 
 /// Declares that this thread's launches touch other devices' memory and have been fenced. Strict mode asks for it.

@@ -15,6 +15,9 @@ class Library {
   /// Whether the process had loaded it before ferry asked.
   bool shared_with_host() const { return shared_with_host_; }
 
+  /// The file that was loaded.
+  std::string path() const;
+
   /// Null if there is no such symbol.
   void* find(const char* symbol) const;
 
@@ -31,6 +34,22 @@ class Library {
   void* handle_ = nullptr;
   bool shared_with_host_ = false;
 };
+
+/// A library that has loaded, for reports.
+struct Release {
+  std::string version, path;
+};
+
+/// NVIDIA's way to number versions: 22809 is "2.28.9".
+std::string dotted(std::size_t version);
+
+/// These load the library. They throw, with its name and the fix, if it is missing or too old or was left out of the
+/// build.
+Release openblas_release();
+Release driver_release();
+Release nvrtc_release();
+Release cublas_release();
+Release cudnn_release();
 
 }  // namespace ferry::kernels
 

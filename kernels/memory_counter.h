@@ -1,36 +1,70 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <string_view>
 
-#include "kernels/backend.h"
-#include "kernels/fail.h"
-
 namespace ferry::kernels {
 
-/// The bytes that a device has handed out, now and at most.
+/// The bytes that a device has handed out, now and at most, and how many it may.
 class MemoryCounter {
  public:
-  void add(std::size_t bytes) {
-    const std::size_t now = live_.fetch_add(bytes, std::memory_order_relaxed) + bytes;
-    std::size_t peak = peak_.load(std::memory_order_relaxed);
-    while (now > peak && !peak_.compare_exchange_weak(peak, now, std::memory_order_relaxed)) {
+  /// Calls `obtain` for a block of `bytes` if the limit leaves room, and counts it. Null if either refuses.
+  template <class Obtain>
+  void* allocate(std::size_t bytes, const Obtain& obtain) {
+    const std::size_t now = claim(bytes);
+    if (now == kRefused) return nullptr;
+    void* data = nullptr;
+    try {
+      data = obtain();
+    } catch (...) {
+      remove(bytes);
+      throw;
     }
+    data == nullptr ? remove(bytes) : raise_peak(now);
+    return data;
   }
+
   void remove(std::size_t bytes) { live_.fetch_sub(bytes, std::memory_order_relaxed); }
   void reset_peak() { peak_ = live(); }
   std::size_t live() const { return live_.load(std::memory_order_relaxed); }
   std::size_t peak() const { return peak_.load(std::memory_order_relaxed); }
 
-  [[noreturn]] void out_of_memory(std::string_view device, std::size_t wanted, std::size_t capacity) const {
-    throw OutOfMemory(concat("out of memory on ", device, ": ", format_bytes(wanted), " were asked for, with ",
-                             format_bytes(live()), " of its ", format_bytes(capacity),
-                             " held by tensors; use a smaller batch, or drop tensors that are no longer needed"));
-  }
+  /// All that the device has. The limit is that until the host sets a lower one.
+  void set_capacity(std::size_t bytes) { limit_ = capacity_ = bytes; }
+  void set_limit(std::size_t bytes) { limit_ = std::min(bytes, capacity_); }
+  std::size_t limit() const { return limit_.load(std::memory_order_relaxed); }
+  bool is_capped() const { return limit() < capacity_; }
+
+  /// Refuses the `count`th request from now, so that each of a step's can be tried; 0 for none. Returns how many
+  /// requests the last such order had still to wait for.
+  std::size_t refuse_request(std::size_t count) { return countdown_.exchange(count); }
+
+  [[noreturn]] void out_of_memory(std::string_view device, std::size_t wanted) const;
 
  private:
-  std::atomic<std::size_t> live_{0}, peak_{0};
+  static constexpr std::size_t kRefused = -1;
+
+  /// The live bytes with these.
+  std::size_t claim(std::size_t bytes) {
+    if (countdown_.load(std::memory_order_relaxed) > 0 && --countdown_ == 0) return kRefused;
+    const std::size_t most = limit();
+    std::size_t before = live();
+    do {
+      if (bytes > most || before > most - bytes) return kRefused;
+    } while (!live_.compare_exchange_weak(before, before + bytes, std::memory_order_relaxed));
+    return before + bytes;
+  }
+
+  void raise_peak(std::size_t now) {
+    std::size_t before = peak();
+    while (now > before && !peak_.compare_exchange_weak(before, now, std::memory_order_relaxed)) {
+    }
+  }
+
+  std::size_t capacity_ = 0;
+  std::atomic<std::size_t> live_{0}, peak_{0}, limit_{0}, countdown_{0};
 };
 
 }  // namespace ferry::kernels

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "kernels/backend.h"
+#include "kernels/cpu/threads.h"
 #include "kernels/fail.h"
 #include "kernels/immortal.h"
 
@@ -27,6 +28,14 @@ int count(const char* name, int largest) {
   return value;
 }
 
+std::string_view choice(const char* name, std::string_view one, std::string_view other) {
+  const std::string_view text = variable(name);
+  if (!text.empty() && text != one && text != other) {
+    fail(name, "the value is \"", text, "\"; set it to ", one, " or ", other, ", or unset it");
+  }
+  return text;
+}
+
 std::string cache_directory() {
   if (const char* chosen = std::getenv("FERRY_CACHE_DIR")) return chosen;
   if (const auto base = variable("XDG_CACHE_HOME"); !base.empty()) return concat(base, "/ferry");
@@ -35,14 +44,12 @@ std::string cache_directory() {
 }
 
 Settings read_settings() {
-  const std::string_view strict = variable("FERRY_STRICT");
-  if (!strict.empty() && strict != "check" && strict != "delay") {
-    fail("FERRY_STRICT", "the value is \"", strict, "\"; set it to check or delay, or unset it");
-  }
-  return {.threads = count("FERRY_THREADS", 1024),
+  const std::string_view strict = choice("FERRY_STRICT", "check", "delay");
+  return {.threads = count("FERRY_THREADS", cpu::kMostThreads),
           .virtual_gpus = count("FERRY_VIRTUAL_GPUS", kMaxDevices),
           .strict = !strict.empty(),
           .random_delays = strict == "delay",
+          .cudnn = choice("FERRY_CUDNN", "on", "off") != "off",
           .cache_directory = cache_directory()};
 }
 

@@ -10,6 +10,7 @@ struct Settings {
   int virtual_gpus = 0;         // FERRY_VIRTUAL_GPUS; 0: the real ones
   bool strict = false;          // FERRY_STRICT=check or delay
   bool random_delays = false;   // FERRY_STRICT=delay
+  bool cudnn = true;            // FERRY_CUDNN=on or off
   std::string cache_directory;  // FERRY_CACHE_DIR, else ferry/ in the user's cache folder; empty: no disk cache
 };
 

@@ -1,2 +1,2 @@
 ferry_glob(sources *.cpp)
-target_sources(ferry PRIVATE ${sources})
+target_sources(ferry_objects PRIVATE ${sources})

@@ -6,7 +6,7 @@ if(NOT FERRY_CUDA)
 endif()
 add_executable(ferry_tests ${sources})
 ferry_own_target(ferry_tests)
-target_link_libraries(ferry_tests PRIVATE ferry::ferry Catch2::Catch2WithMain Threads::Threads ZLIB::ZLIB)
+target_link_libraries(ferry_tests PRIVATE ferry::static Catch2::Catch2WithMain Threads::Threads ZLIB::ZLIB)
 target_compile_definitions(ferry_tests PRIVATE FERRY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_precompile_headers(ferry_tests PRIVATE ${FERRY_STANDARD_HEADERS} <catch2/catch_test_macros.hpp> <ferry/ferry.h>)
 target_compile_options(ferry_tests PRIVATE -O0) # the time goes into compiling them, not running them

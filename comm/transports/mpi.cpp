@@ -14,6 +14,7 @@
 #include "comm/job.h"
 #include "comm/transports/mpi_library.h"
 #include "comm/transports/wire.h"
+#include "kernels/signals.h"
 
 namespace ferry::comm {
 namespace {
@@ -247,6 +248,7 @@ class MpiWire final : public Wire {
 }  // namespace
 
 Job& join_job(std::string_view call, std::optional<int> communicator) {
+  const kernels::SignalHandlers kept;  // Open MPI, and what it loads, would install their own
   int started = 0, finalized = 0;
   mpi().MPI_Initialized(&started);
   mpi().MPI_Finalized(&finalized);
@@ -268,5 +270,13 @@ Job& join_job(std::string_view call, std::optional<int> communicator) {
 }
 
 std::unique_ptr<Transport> make_mpi(const GroupState& group) { return std::make_unique<MpiWire>(group); }
+
+kernels::Release mpi_release() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  mpi().MPI_Get_library_version(text.data(), &length);
+  const std::string said = text.data();
+  return {said.substr(0, said.find(',')), mpi().library.path()};
+}
 
 }  // namespace ferry::comm

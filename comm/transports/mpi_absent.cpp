@@ -13,5 +13,6 @@ namespace {
 
 Job& join_job(std::string_view call, std::optional<int> /*communicator*/) { fail_absent(call); }
 std::unique_ptr<Transport> make_mpi(const GroupState& /*group*/) { fail_absent("Group"); }
+kernels::Release mpi_release() { fail_absent("Open MPI"); }
 
 }  // namespace ferry::comm

@@ -11,6 +11,7 @@ namespace ferry::comm {
 
 struct Mpi {
   kernels::Library library{"Open MPI", {FERRY_MPI_FILE, "libmpi.so.40"}, "install it, or run in one process"};
+  FERRY_IMPORT(MPI_Get_library_version);
   FERRY_IMPORT(MPI_Initialized);
   FERRY_IMPORT(MPI_Init_thread);
   FERRY_IMPORT(MPI_Finalized);

@@ -73,15 +73,12 @@ std::string reason_for(const Deadline& deadline) {
 class NcclWire final : public Wire, Watched {
  public:
   explicit NcclWire(const GroupState& group) : Wire(group) {
-    nccl().ncclGetVersion(&version_);
     for (std::size_t i = 0; i < group.ranks.size(); ++i) {
       own_.push_back({group.ranks[i], static_cast<CudaStream*>(&backend_of(group.devices[i]).communication())});
     }
   }
 
-  std::string name() const override {
-    return concat("NCCL ", version_ / 10000, '.', version_ / 100 % 100, '.', version_ % 100);
-  }
+  std::string name() const override { return "NCCL " + version_; }
 
   void run(const Pattern& pattern, Inputs inputs, Outputs outputs) override {
     std::call_once(connected_, [&] { connect(pattern.name()); });
@@ -229,7 +226,7 @@ class NcclWire final : public Wire, Watched {
     return failure_;
   }
 
-  int version_ = 0;
+  std::string version_ = nccl_release().version;
   std::vector<Own> own_;
   std::once_flag connected_;
   std::atomic<bool> has_launched_{false};
@@ -239,5 +236,11 @@ class NcclWire final : public Wire, Watched {
 }  // namespace
 
 std::unique_ptr<Transport> make_nccl(const GroupState& group) { return std::make_unique<NcclWire>(group); }
+
+kernels::Release nccl_release() {
+  int version = 0;
+  nccl().ncclGetVersion(&version);
+  return {kernels::dotted(version), nccl().library.path()};
+}
 
 }  // namespace ferry::comm

@@ -3,8 +3,10 @@
 
 namespace ferry::comm {
 
-std::unique_ptr<Transport> make_nccl(const GroupState& /*group*/) {
-  throw Error("this ferry was built without NCCL; install it and build ferry again, or use cpu devices");
-}
+constexpr const char* kAbsent =
+    "this ferry was built without NCCL; install it and build ferry again, or use cpu devices";
+
+std::unique_ptr<Transport> make_nccl(const GroupState& /*group*/) { throw Error(kAbsent); }
+kernels::Release nccl_release() { throw Error(kAbsent); }
 
 }  // namespace ferry::comm

@@ -10,6 +10,7 @@
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/immortal.h"
+#include "kernels/signals.h"
 
 namespace ferry::comm {
 namespace {
@@ -68,7 +69,7 @@ class Watchdog {
   std::condition_variable wake_;
   bool draining_ = false;
   pid_t owner_ = getpid();
-  std::thread thread_{[this] { patrol(); }};
+  std::thread thread_ = kernels::quiet_thread([this] { patrol(); });
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "engine/files/io.h"
+#include "kernels/library.h"
 
 namespace ferry {
 namespace {
@@ -19,19 +20,37 @@ using namespace files;
 // checked by inflating into a scratch buffer, and the limit bounds the time that this takes.
 constexpr std::uint64_t kTrustedBytes = 64 << 20, kMostInflatedBytes = 1 << 30;
 
+struct Zlib {
+  kernels::Library library{"zlib", {"libz.so.1"}, "install it (zlib1g on Debian and Ubuntu)"};
+  FERRY_IMPORT(gzdopen);
+  FERRY_IMPORT(gzdirect);
+  FERRY_IMPORT(gztell);
+  FERRY_IMPORT(gzseek);
+  FERRY_IMPORT(gzclose);
+  FERRY_IMPORT(gzfread);
+  FERRY_IMPORT(gzerror);
+  FERRY_IMPORT(zError);
+};
+
+const Zlib& zlib() {
+  static const Zlib& loaded = immortal<Zlib>();
+  return loaded;
+}
+
 /// The contents of a file, inflated if it is gzipped.
 class Contents {
  public:
   explicit Contents(const File& file) : file_(file) {
+    const auto open = zlib().gzdopen;
     const int copy = dup(file.descriptor());  // zlib closes the one that it is given
-    stream_.reset(gzdopen(copy, "rb"));
+    stream_.reset(open(copy, "rb"));
     if (stream_ != nullptr) return;
     close(copy);
     file.refuse("cannot open it: the process is out of memory or file descriptors");
   }
 
-  bool gzipped() const { return gzdirect(stream_.get()) == 0; }
-  std::uint64_t position() const { return gztell(stream_.get()); }
+  bool gzipped() const { return zlib().gzdirect(stream_.get()) == 0; }
+  std::uint64_t position() const { return zlib().gztell(stream_.get()); }
 
   void read(std::span<std::byte> into) {
     if (read_some(into) < into.size()) file_.refuse("it is cut short; fetch it again");
@@ -59,20 +78,20 @@ class Contents {
       read(std::span(scratch).first(std::min<std::uint64_t>(scratch.size(), bytes - done)));
     }
     expect_end();
-    if (gzseek(stream_.get(), start, SEEK_SET) != start) file_.refuse("cannot go back to its start");
+    if (zlib().gzseek(stream_.get(), start, SEEK_SET) != start) file_.refuse("cannot go back to its start");
   }
 
  private:
   struct Close {
-    void operator()(gzFile stream) const { gzclose(stream); }
+    void operator()(gzFile stream) const { zlib().gzclose(stream); }
   };
 
   std::size_t read_some(std::span<std::byte> into) {
-    const std::size_t count = gzfread(into.data(), 1, into.size(), stream_.get());
+    const std::size_t count = zlib().gzfread(into.data(), 1, into.size(), stream_.get());
     int status = Z_OK;
-    gzerror(stream_.get(), &status);
+    zlib().gzerror(stream_.get(), &status);
     if (status == Z_BUF_ERROR) file_.refuse("it is cut short; fetch it again");
-    if (status != Z_OK) file_.refuse("it is damaged (zlib: ", zError(status), "); fetch it again");
+    if (status != Z_OK) file_.refuse("it is damaged (zlib: ", zlib().zError(status), "); fetch it again");
     return count;
   }
 

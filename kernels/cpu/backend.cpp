@@ -12,8 +12,8 @@
 
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/threads.h"
+#include "kernels/fail.h"
 #include "kernels/immortal.h"
-#include "kernels/memory_counter.h"
 
 namespace ferry::kernels {
 namespace {
@@ -36,7 +36,9 @@ std::size_t system_memory() {
 
 class CpuDevice final : public Backend, public CpuStream {
  public:
-  explicit CpuDevice(int index) : CpuStream(static_cast<Backend&>(*this)), index_(index) {}
+  explicit CpuDevice(int index) : CpuStream(static_cast<Backend&>(*this)), index_(index) {
+    memory().set_capacity(system_memory());
+  }
 
   bool is_cuda() const override { return false; }
   std::string describe() const override {
@@ -45,11 +47,10 @@ class CpuDevice final : public Backend, public CpuStream {
   Stream& compute() override { return *this; }
   Stream& communication() override { return *this; }
   bool reaches(Backend& peer) override { return !peer.is_cuda(); }
-  void reset_peak() override { counter_.reset_peak(); }
 
-  MemoryUse memory_use() override {
+  std::size_t reserved_bytes() override {
     const std::lock_guard lock(mutex_);
-    return {counter_.live(), counter_.peak(), counter_.live() + cached_bytes_};
+    return memory().live() + cached_bytes_;
   }
 
   void release_cache() override {
@@ -58,14 +59,14 @@ class CpuDevice final : public Backend, public CpuStream {
   }
 
   void* allocate(std::size_t bytes) override {
-    void* data = bytes < kSmallestCached ? std::malloc(bytes) : allocate_block(size_class(bytes));
-    if (data == nullptr) counter_.out_of_memory(concat("cpu:", index_), bytes, capacity_);
-    counter_.add(bytes);
+    void* data = memory().allocate(
+        bytes, [&] { return bytes < kSmallestCached ? std::malloc(bytes) : allocate_block(size_class(bytes)); });
+    if (data == nullptr) memory().out_of_memory(concat("cpu:", index_), bytes);
     return data;
   }
 
   void free(void* data, std::size_t bytes) noexcept override {
-    counter_.remove(bytes);
+    memory().remove(bytes);
     if (bytes < kSmallestCached) return std::free(data);
     const std::lock_guard lock(mutex_);
     cached_.emplace(size_class(bytes), data);
@@ -88,9 +89,8 @@ class CpuDevice final : public Backend, public CpuStream {
       cached_bytes_ -= bytes;
       return cached_.extract(std::prev(found)).mapped();
     }
-    const std::size_t needed = counter_.live() + bytes;
-    if (needed > capacity_) return nullptr;
-    trim(std::min(counter_.peak(), (capacity_ - needed) / 2));  // sizes that keep changing must not pile up
+    const std::size_t limit = memory().limit(), room = limit - std::min(limit, memory().live());
+    trim(std::min(memory().peak(), room / 2));  // sizes that keep changing must not pile up
     if (void* data = std::aligned_alloc(kAlignment, bytes)) return data;
     trim(0);
     return std::aligned_alloc(kAlignment, bytes);
@@ -105,8 +105,6 @@ class CpuDevice final : public Backend, public CpuStream {
   }
 
   int index_;
-  std::size_t capacity_ = system_memory();
-  MemoryCounter counter_;
   std::mutex mutex_;
   std::multimap<std::size_t, void*> cached_;
   std::size_t cached_bytes_ = 0;

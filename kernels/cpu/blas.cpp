@@ -1,7 +1,11 @@
 #include "kernels/cpu/blas.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
+#include <list>
 #include <string_view>
+#include <vector>
 
 #include "kernels/cpu/simd.h"
 #include "kernels/immortal.h"
@@ -9,31 +13,54 @@
 namespace ferry::kernels::cpu {
 namespace {
 
+/// OpenBLAS takes some settings only from the environment. This shows it one more variable for a scope, by exchanging
+/// the whole list: `setenv` could free the list under a host's thread that reads it.
+class Variable {
+ public:
+  explicit Variable(const char* assignment) : outer_(environ) {
+    static auto& lists = immortal<std::list<std::vector<char*>>>();  // a reader may outlast the scope
+    std::vector<char*>& list = lists.emplace_back(1, const_cast<char*>(assignment));
+    for (char** entry = outer_; entry != nullptr && *entry != nullptr; ++entry) list.push_back(*entry);
+    list.push_back(nullptr);
+    environ = shown_ = list.data();
+  }
+  Variable(const Variable&) = delete;
+  Variable& operator=(const Variable&) = delete;
+  ~Variable() {
+    if (environ == shown_) environ = outer_;
+  }
+
+ private:
+  char **outer_, **shown_;
+};
+
+/// Products are split over ferry's threads, so OpenBLAS is to start none: two pools would fight for the cores.
+Library open_without_threads() {
+  const Variable one_thread("OPENBLAS_NUM_THREADS=1");
+  return {"OpenBLAS",
+          {"libopenblas.so.0", FERRY_OPENBLAS_FILE},
+          "install it (libopenblas0 on Debian and Ubuntu), or add its folder to LD_LIBRARY_PATH"};
+}
+
 /// An OpenBLAS that is older than the processor falls back to SSE3 kernels, several times slower than those the
-/// processor can run. Its one way to be told is a variable that it reads while it chooses, so it chooses again.
+/// processor can run. It is made to choose again.
 void correct_kernel_choice(const Blas& blas) {
-  constexpr const char* kVariable = "OPENBLAS_CORETYPE";
-  if (best_isa() == Isa::baseline || std::getenv(kVariable) != nullptr) return;
+  if (best_isa() == Isa::baseline || std::getenv("OPENBLAS_CORETYPE") != nullptr) return;
   if (std::string_view(blas.openblas_get_corename()) != "Prescott") return;
   const auto forget = reinterpret_cast<void (*)()>(blas.library.find("gotoblas_dynamic_quit"));
   const auto choose = reinterpret_cast<void (*)()>(blas.library.find("gotoblas_dynamic_init"));
   if (forget == nullptr || choose == nullptr) return;
-  setenv(kVariable, best_isa() == Isa::avx512 ? "SkylakeX" : "Haswell", 1);
+  const Variable kernels(best_isa() == Isa::avx512 ? "OPENBLAS_CORETYPE=SkylakeX" : "OPENBLAS_CORETYPE=Haswell");
   forget();
   choose();
-  unsetenv(kVariable);
 }
 
 }  // namespace
 
-Blas::Blas()
-    : library("OpenBLAS", {"libopenblas.so.0", FERRY_OPENBLAS_FILE},
-              "install it (libopenblas0 on Debian and Ubuntu), or add its folder to LD_LIBRARY_PATH") {
+Blas::Blas() : library(open_without_threads()) {
   if (library.shared_with_host()) return;  // then its settings are the host's
   correct_kernel_choice(*this);
-  openblas_set_num_threads(1);  // products are split over ferry's threads: two pools would fight for the cores
-  // Its idle workers would spin for a while. It starts them again if anyone raises the count.
-  if (const auto stop = reinterpret_cast<int (*)()>(library.find("blas_thread_shutdown_"))) stop();
+  openblas_set_num_threads(1);  // a build for OpenMP ignores the variable
 }
 
 const Blas& blas() {
@@ -42,3 +69,7 @@ const Blas& blas() {
 }
 
 }  // namespace ferry::kernels::cpu
+
+ferry::kernels::Release ferry::kernels::openblas_release() {
+  return {cpu::blas().openblas_get_config(), cpu::blas().library.path()};
+}

@@ -15,6 +15,7 @@ struct Blas {
   Library library;
   FERRY_IMPORT(cblas_sgemm);
   FERRY_IMPORT(cblas_dgemm);
+  FERRY_IMPORT(openblas_get_config);
   FERRY_IMPORT(openblas_get_corename);
   FERRY_IMPORT(openblas_get_num_threads);
   FERRY_IMPORT(openblas_set_num_threads);

@@ -10,9 +10,11 @@
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "kernels/immortal.h"
 #include "kernels/settings.h"
+#include "kernels/signals.h"
 
 namespace ferry::kernels::cpu {
 namespace {
@@ -37,13 +39,10 @@ struct Job {
 
 class Pool {
  public:
-  Pool() {
-    for (int i = 1; i < thread_count(); ++i) std::thread([this] { serve(); }).detach();
-  }
-
   void run(Job& job) {
     // A forked child has none of the workers.
     if (getpid() != owner_ || busy_.exchange(true)) return job.work();
+    hire(thread_count() - 1);
     job_ = &job;
     ++generation_;
     generation_.notify_all();
@@ -54,8 +53,27 @@ class Pool {
   }
 
  private:
-  [[noreturn]] void serve() {
-    for (unsigned seen = 0;;) {
+  /// Starts or ends workers until there are `count`, or as many as the system gives.
+  void hire(int count) {
+    const auto wanted = static_cast<std::size_t>(count);
+    if (wanted == wanted_) return;
+    wanted_ = wanted;
+    if (workers_.size() > wanted) {
+      ++generation_;
+      generation_.notify_all();
+    }
+    for (; workers_.size() > wanted; workers_.pop_back()) workers_.back().join();
+    try {
+      workers_.reserve(wanted);
+      while (workers_.size() < wanted)
+        workers_.push_back(quiet_thread([this, place = workers_.size()] { serve(place); }));
+    } catch (const std::exception&) {
+      // Ignored: the job's owner does what no worker takes.
+    }
+  }
+
+  void serve(std::size_t place) {
+    for (unsigned seen = 0; place < wanted_;) {
       // Ops follow one another closely, and waking from sleep costs more than many of them.
       const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
       while (generation_ == seen && std::chrono::steady_clock::now() < patience) std::this_thread::yield();
@@ -72,6 +90,8 @@ class Pool {
   std::atomic<Job*> job_{nullptr};
   std::atomic<unsigned> generation_{0};
   std::atomic<int> visitors_{0};
+  std::atomic<std::size_t> wanted_{0};
+  std::vector<std::thread> workers_;
 };
 
 int usable_cores() {
@@ -79,12 +99,17 @@ int usable_cores() {
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
+std::atomic<int> chosen_count{0};
+
 }  // namespace
 
 int thread_count() {
+  if (const int chosen = chosen_count.load(std::memory_order_relaxed)) return chosen;
   static const int count = settings().threads > 0 ? settings().threads : usable_cores();
   return count;
 }
+
+void set_thread_count(int count) { chosen_count = count; }
 
 void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), const void* context) {
   static Pool& pool = immortal<Pool>();

@@ -7,7 +7,11 @@ namespace ferry::kernels::cpu {
 /// Elements of light work that are worth waking another thread for.
 inline constexpr std::int64_t kGrain = 32768;
 
+inline constexpr int kMostThreads = 1024;
+
+/// The most that work on one job, its caller included.
 int thread_count();
+void set_thread_count(int count);
 
 /// Calls `task(context, i)` for each i below `count`, on the pool and on the caller.
 void run_tasks(std::int64_t count, void (*task)(const void*, std::int64_t), const void* context);

@@ -1,6 +1,7 @@
 // Stands in for this whole folder in a build without CUDA.
 #include "kernels/backend.h"
 #include "kernels/fail.h"
+#include "kernels/library.h"
 
 namespace ferry::kernels {
 
@@ -10,5 +11,10 @@ Backend& cuda_backend(int index) {
   throw Error(concat("cuda:", index, " is not available: this ferry was built without CUDA; use cpu(", index,
                      "), or install the CUDA toolkit and configure with -DFERRY_CUDA=ON"));
 }
+
+Release driver_release() { throw Error("this ferry was built without CUDA"); }
+Release nvrtc_release() { return driver_release(); }
+Release cublas_release() { return driver_release(); }
+Release cudnn_release() { return driver_release(); }
 
 }  // namespace ferry::kernels

@@ -39,13 +39,17 @@ void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) fail("NVRTC", nvrtc().nvrtcGetErrorString(result));
 }
 
+std::string version() {
+  int major = 0, minor = 0;
+  check(nvrtc().nvrtcVersion(&major, &minor));
+  return concat(major, '.', minor);
+}
+
 constexpr std::array kOptions{"--std=c++20", "--device-as-default-execution-space"};
 
 /// Everything but the source and the architecture that decides what the compiler emits.
 std::string describe_toolchain() {
-  int major = 0, minor = 0;
-  check(nvrtc().nvrtcVersion(&major, &minor));
-  std::string text = concat("nvrtc ", major, '.', minor);
+  std::string text = "nvrtc " + version();
   for (const char* option : kOptions) text += concat(' ', option);
   for (const EmbeddedFile& file : embedded_files()) text += concat(' ', fingerprint(file.text));
   return text;
@@ -112,3 +116,5 @@ Cubin compile_cached(const KernelSource& source, int architecture, const std::st
 }
 
 }  // namespace ferry::kernels::cuda
+
+ferry::kernels::Release ferry::kernels::nvrtc_release() { return {cuda::version(), cuda::nvrtc().library.path()}; }

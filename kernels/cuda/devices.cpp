@@ -18,12 +18,7 @@ struct Census {
 Census count_gpus() {
   Census census;
   try {
-    int version = 0;
-    cuda::check(cuda::driver().cuDriverGetVersion(&version), "reading the driver's version");
-    if (version / 1000 < CUDA_VERSION / 1000) {
-      return {0, concat("the NVIDIA driver supports CUDA ", version / 1000, " and this ferry needs ",
-                        CUDA_VERSION / 1000, "; update the driver, or use a cpu device")};
-    }
+    driver_release();
     cuda::check(cuda::driver().cuInit(0), "starting");
     cuda::check(cuda::driver().cuDeviceGetCount(&census.gpus), "counting GPUs");
     census.reason = "the driver finds no GPU; check CUDA_VISIBLE_DEVICES, or use a cpu device";
@@ -39,6 +34,17 @@ const Census& census() {
 }
 
 }  // namespace
+
+Release driver_release() {
+  int version = 0;
+  cuda::check(cuda::driver().cuDriverGetVersion(&version), "reading the driver's version");
+  const std::string supported = concat("CUDA ", version / 1000, '.', version % 1000 / 10);
+  if (version / 1000 < CUDA_VERSION / 1000) {
+    throw Error(concat("the NVIDIA driver is too old: it supports ", supported, " and this ferry needs ",
+                       CUDA_VERSION / 1000, "; update the driver, or use a cpu device"));
+  }
+  return {"for " + supported, cuda::driver().library.path()};
+}
 
 int cuda_device_count() {
   const int wanted = settings().virtual_gpus;

@@ -10,6 +10,7 @@
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/settings.h"
+#include "kernels/signals.h"
 
 namespace ferry::kernels {
 namespace {
@@ -36,9 +37,9 @@ class Compilers {
   void start() {
     results_.clear();
     while (threads_.size() < std::min<std::size_t>(cpu::thread_count(), jobs_.size())) {
-      threads_.emplace_back([this](const std::stop_token& stop) {
+      threads_.push_back(quiet_thread<std::jthread>([this](const std::stop_token& stop) {
         for (std::size_t job = 0; !stop.stop_requested() && (job = next_++) < jobs_.size();) jobs_[job]();
-      });
+      }));
     }
   }
 

@@ -42,7 +42,9 @@ const Gpu* Current::device() { return current_gpu; }
 Gpu::Gpu(int index, int ordinal) : index_(index), ordinal_(ordinal) {
   check(driver().cuDeviceGet(&device_, ordinal), "opening the GPU");
   check(driver().cuDevicePrimaryCtxRetain(&context_, device_), "opening the GPU");
-  check(driver().cuDeviceTotalMem(&capacity_, device_), "opening the GPU");
+  std::size_t capacity = 0;
+  check(driver().cuDeviceTotalMem(&capacity, device_), "opening the GPU");
+  memory().set_capacity(capacity);
   architecture_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                   attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   const Current current(*this);
@@ -76,32 +78,41 @@ std::string Gpu::describe() const {
 }
 
 void* Gpu::allocate(std::size_t bytes, CUstream stream) {
-  if (void* spare = stream == compute_->handle() ? spare_blocks_.take(bytes) : nullptr) {
-    counter_.add(bytes);
-    return spare;
-  }
+  void* data = memory().allocate(bytes, [&] {
+    void* spare = stream == compute_->handle() ? spare_blocks_.take(bytes) : nullptr;
+    return spare != nullptr ? spare : take_from_pool(bytes, stream);
+  });
+  if (data == nullptr) memory().out_of_memory(concat("cuda:", index_), bytes);
+  return data;
+}
+
+/// Null if the GPU is full.
+void* Gpu::take_from_pool(std::size_t bytes, CUstream stream) {
+  const bool capped = memory().is_capped();
+  const std::size_t allowed = capped ? std::max(memory().limit(), reserved_bytes()) : 0;
   CUdeviceptr data = 0;
   const auto attempt = [&] { return driver().cuMemAllocFromPoolAsync(&data, bytes, pool_, stream); };
-  CUresult result = bytes > capacity_ ? CUDA_ERROR_OUT_OF_MEMORY : attempt();
-  if (result == CUDA_ERROR_OUT_OF_MEMORY && bytes <= capacity_) {
-    release_cache();  // frees that are still queued may make room
+  CUresult result = attempt();
+  const bool outgrew = result == CUDA_SUCCESS && capped && reserved_bytes() > allowed;
+  if (outgrew) driver().cuMemFreeAsync(data, stream);
+  if (outgrew || result == CUDA_ERROR_OUT_OF_MEMORY) {
+    release_cache();  // with the frees that are still queued
     result = attempt();
   }
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) counter_.out_of_memory(concat("cuda:", index_), bytes, capacity_);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
   check(result, "allocating memory");
-  counter_.add(bytes);
   return reinterpret_cast<void*>(data);
 }
 
 void Gpu::free(void* data, std::size_t bytes, CUstream stream) noexcept {
-  counter_.remove(bytes);
+  memory().remove(bytes);
   stream == compute_->handle() ? spare_blocks_.give(data, bytes, FreeOn{stream}) : FreeOn{stream}(data);
 }
 
-MemoryUse Gpu::memory_use() {
+std::size_t Gpu::reserved_bytes() {
   cuuint64_t reserved = 0;
   check(driver().cuMemPoolGetAttribute(pool_, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &reserved), "measuring the pool");
-  return {counter_.live(), counter_.peak(), reserved};
+  return reserved;
 }
 
 void Gpu::release_cache() {

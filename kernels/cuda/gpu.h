@@ -13,7 +13,7 @@
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/spare_blocks.h"
 #include "kernels/cuda/stream.h"
-#include "kernels/memory_counter.h"
+#include "kernels/fail.h"
 
 namespace ferry::kernels {
 
@@ -28,8 +28,7 @@ class Gpu final : public Backend {
   Stream& compute() override { return *compute_; }
   Stream& communication() override { return *communication_; }
   bool reaches(Backend& peer) override;
-  MemoryUse memory_use() override;
-  void reset_peak() override { counter_.reset_peak(); }
+  std::size_t reserved_bytes() override;
   void release_cache() override;
 
   int index() const { return index_; }
@@ -49,16 +48,15 @@ class Gpu final : public Backend {
   void throw_reported();
 
  private:
+  void* take_from_pool(std::size_t bytes, CUstream stream);
   bool open_peer(Gpu& peer);
 
   int index_, ordinal_;
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   int architecture_ = 0;
-  std::size_t capacity_ = 0;
   CUmemoryPool pool_ = nullptr;
   SpareBlocks spare_blocks_;  // of the compute stream
-  MemoryCounter counter_;
   device::Report* report_ = nullptr;
   std::optional<CudaStream> compute_, communication_;
   std::mutex mutex_;  // guards the spare events and the report

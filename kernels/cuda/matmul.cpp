@@ -307,4 +307,6 @@ bool matmul_and_gelu(CudaStream& stream, const Product& product, void* activated
          call_library(stream, product, activated);
 }
 
+Release cublas_release() { return {dotted(lt().cublasLtGetVersion()), lt().library.path()}; }
+
 }  // namespace ferry::kernels

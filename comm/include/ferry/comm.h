@@ -11,7 +11,8 @@
 #include <functional>
 #include <vector>
 
-namespace ferry::comm {
+namespace FERRY_PUBLIC ferry {
+namespace comm {
 
 // ---- Among the devices of this process
 
@@ -80,4 +81,5 @@ void average_gradients(const std::vector<Tensor>& parameters, const Group& group
 GradcheckReport gradcheck(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,
                           const std::vector<Tensor>& inputs, const Group& group, const GradcheckOptions& options = {});
 
-}  // namespace ferry::comm
+}  // namespace comm
+}  // namespace ferry

@@ -7,7 +7,8 @@
 #include <optional>
 #include <vector>
 
-namespace ferry::comm {
+namespace FERRY_PUBLIC ferry {
+namespace comm {
 
 namespace detail {
 struct GroupState;
@@ -73,4 +74,5 @@ Group from_mpi(int communicator, const WorldOptions& options = {});
 void set_timeout(double seconds);
 double timeout();
 
-}  // namespace ferry::comm
+}  // namespace comm
+}  // namespace ferry

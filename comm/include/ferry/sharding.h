@@ -13,7 +13,8 @@
 #include <string>
 #include <vector>
 
-namespace ferry::comm {
+namespace FERRY_PUBLIC ferry {
+namespace comm {
 
 /// How a tensor lies on the ranks. In a group of one rank, every tensor is replicated.
 struct Placement {
@@ -81,4 +82,5 @@ class Traffic {
 
 std::ostream& operator<<(std::ostream& out, const Traffic& traffic);
 
-}  // namespace ferry::comm
+}  // namespace comm
+}  // namespace ferry

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 bool is_grad_enabled();
 

@@ -20,7 +20,7 @@
 #include <utility>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct CompileOptions {
   std::size_t cache_size = 8;   // how many traces are kept; the one that was used longest ago goes first

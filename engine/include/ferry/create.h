@@ -7,7 +7,7 @@
 #include <initializer_list>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// Copies row-major values of `dtype` from the host. The result has that dtype unless `options` names another.
 Tensor from_host(const void* data, DType dtype, const Shape& shape, const Options& options = {});

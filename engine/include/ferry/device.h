@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ferry/export.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <iosfwd>
@@ -7,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 namespace detail {
 struct Mesh;

@@ -7,7 +7,7 @@
 #include <map>
 #include <string>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 using StateDict = std::map<std::string, Tensor>;
 using Metadata = std::map<std::string, std::string>;

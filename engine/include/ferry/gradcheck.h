@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct GradcheckOptions {
   int order = 2;  // 1 checks gradients; 2 checks their gradients too

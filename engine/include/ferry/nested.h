@@ -8,7 +8,8 @@
 #include <tuple>
 #include <type_traits>
 
-namespace ferry::detail {
+namespace FERRY_PUBLIC ferry {
+namespace detail {
 
 template <class T>
 concept TupleLike = requires {
@@ -64,4 +65,5 @@ constexpr bool holds_tensors() {
   }
 }
 
-}  // namespace ferry::detail
+}  // namespace detail
+}  // namespace ferry

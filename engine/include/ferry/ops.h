@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 // ---- Arithmetic
 

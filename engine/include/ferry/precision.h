@@ -5,7 +5,7 @@
 
 #include <optional>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// In its scope, products, convolutions and attention cast their floating inputs, other than f64, to bf16 or f16.
 /// Weights and their gradients keep their own dtype. `Autocast exact(std::nullopt)` switches an outer scope off.

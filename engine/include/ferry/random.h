@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// A source of random numbers. Each draw takes the next value of the counter, and an element's number depends only on
 /// the seed, that value and its row-major index: not on the device, the layout or the number of threads.

@@ -6,7 +6,7 @@
 #include <functional>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// Gives `function(inputs)`, but frees the activations inside it, and runs it again when backward needs them.
 /// The gradients are those of a plain call, to any order, for the inputs and for whatever the function closes over.

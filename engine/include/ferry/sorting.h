@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct Sorted {
   Tensor values;   // differentiable

@@ -13,7 +13,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 class Tensor;
 

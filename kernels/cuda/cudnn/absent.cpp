@@ -2,10 +2,12 @@
 #include "kernels/attention.h"
 #include "kernels/cuda/cudnn/calls.h"
 #include "kernels/fail.h"
+#include "kernels/library.h"
 
 namespace ferry::kernels {
 
 #if !FERRY_CUDNN
+Release cudnn_release() { throw Error("this ferry was built without cudnn.h, so it uses slower kernels"); }
 bool cudnn::available(CudaStream& /*stream*/) { return activity().refuse("ferry was built without cudnn.h"); }
 bool cudnn::convolve(CudaStream& stream, const Convolution& /*convolution*/) { return available(stream); }
 #endif

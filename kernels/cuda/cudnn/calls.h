@@ -11,13 +11,13 @@ struct Convolution;
 
 namespace cudnn {
 
-/// Whether this build has cuDNN, and it loads and starts on the stream's device.
+/// Whether this build has cuDNN and it is not switched off. Throws if it then does not start on the stream's device.
 bool available(CudaStream& stream);
 
 /// Whether this build has cudnn-frontend too, which attention needs.
 bool attention_built();
 
-/// False if cuDNN is missing or refuses; the result is then still to be written.
+/// False if cuDNN is not available or refuses; the result is then still to be written.
 bool convolve(CudaStream& stream, const Convolution& convolution);
 
 /// A fallback gives the same values, so only this shows which way the calling thread's work went.

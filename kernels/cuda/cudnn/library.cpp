@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/settings.h"
+
 namespace ferry::kernels::cudnn {
 namespace {
 
@@ -10,7 +12,6 @@ struct DeviceHandle {
   std::mutex mutex;
   cudnnHandle_t handle = nullptr;
   CUstream stream = nullptr;
-  std::string failure;  // why there is no handle; it is tried once
 };
 
 }  // namespace
@@ -28,17 +29,18 @@ void check(cudnnStatus_t status, const char* what) {
 Session::Session(CudaStream& stream) : stream_(stream), current_(stream.gpu()) {
   static auto& devices = immortal<std::array<DeviceHandle, kMaxDevices>>();
   DeviceHandle& device = devices[stream.gpu().index()];
-  lock_ = std::unique_lock(device.mutex);
-  if (device.handle == nullptr && device.failure.empty()) {
-    try {
-      check(api().cudnnCreate(&device.handle), "starting");
-    } catch (const Error& error) {
-      device.failure = error.what();
-    }
-  }
-  if (!device.failure.empty()) {
-    activity().refuse(device.failure);
+  if (!settings().cudnn) {
+    activity().refuse("FERRY_CUDNN is off");
     return;
+  }
+  lock_ = std::unique_lock(device.mutex);
+  if (device.handle == nullptr) {
+    cudnnHandle_t made = nullptr;
+    const cudnnStatus_t status = api().cudnnCreate(&made);
+    if (status != CUDNN_STATUS_SUCCESS) {
+      throw Error(concat("cuDNN did not start: ", api().cudnnGetErrorString(status), "; ", kAdvice));
+    }
+    device.handle = made;
   }
   handle_ = device.handle;
   if (device.stream != stream.handle()) check(api().cudnnSetStream(handle_, stream.handle()), "taking a stream");
@@ -95,3 +97,7 @@ std::vector<Descriptor> Descriptor::get_parts(Name name, cudnnBackendDescriptorT
 }
 
 }  // namespace ferry::kernels::cudnn
+
+ferry::kernels::Release ferry::kernels::cudnn_release() {
+  return {dotted(cudnn::api().cudnnGetVersion()), cudnn::api().library.path()};
+}

@@ -20,9 +20,12 @@
 
 namespace ferry::kernels::cudnn {
 
+inline constexpr const char* kAdvice =
+    "install cuDNN 9 for this CUDA version and add its folder to LD_LIBRARY_PATH, or set FERRY_CUDNN=off to use slower "
+    "kernels";
+
 struct Api {
-  Library library{"cuDNN", cuda::toolkit_files("cudnn", CUDNN_MAJOR),
-                  "install cuDNN 9, or add its folder to LD_LIBRARY_PATH"};
+  Library library{"cuDNN", cuda::toolkit_files("cudnn", CUDNN_MAJOR), kAdvice};
   FERRY_IMPORT(cudnnCreate);
   FERRY_IMPORT(cudnnSetStream);
   FERRY_IMPORT(cudnnGetVersion);
@@ -51,7 +54,7 @@ class Session {
  public:
   explicit Session(CudaStream& stream);
 
-  /// Null if cuDNN does not load or start, which is noted as a refusal.
+  /// Null if the user has switched cuDNN off, which is noted as a refusal.
   cudnnHandle_t handle() const { return handle_; }
   CudaStream& stream() const { return stream_; }
 

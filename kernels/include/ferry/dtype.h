@@ -1,11 +1,13 @@
 #pragma once
 
+#include <ferry/export.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <iosfwd>
 #include <string_view>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// Element types, in promotion order.
 enum class DType : std::uint8_t { boolean, u8, i32, i64, f16, bf16, f32, f64 };

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <ferry/export.h>
+
 #include <stdexcept>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// What ferry throws. The message names the call, the values it was given and the fix; the engine stays usable.
 class Error : public std::runtime_error {

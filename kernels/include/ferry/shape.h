@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <iosfwd>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// The size of each dim. An empty shape is a 0-d tensor's.
 using Shape = SmallVector<std::int64_t, 5>;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ferry/export.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -10,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// A vector that holds its first `N` elements in place, so that shapes and argument lists cost no allocation.
 template <class T, std::size_t N>

@@ -7,7 +7,7 @@
 #include <optional>
 #include <tuple>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct AttentionOptions {
   Tensor mask = {};  // broadcasts to [..., queries, keys]: true where a query may look, or numbers added to the scores

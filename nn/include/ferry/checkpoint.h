@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// A named piece of a run. It refers to the object, which must stay where it is.
 struct CheckpointPart {

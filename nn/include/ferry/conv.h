@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct Conv1dOptions {
   std::int64_t stride = 1, padding = 0, dilation = 1, groups = 1;

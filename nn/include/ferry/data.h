@@ -12,7 +12,8 @@
 #include <optional>
 #include <vector>
 
-namespace ferry::data {
+namespace FERRY_PUBLIC ferry {
+namespace data {
 
 /// A tensor for each field, such as an image and its label.
 using Sample = std::vector<Tensor>;
@@ -96,4 +97,5 @@ class Loader {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace ferry::data
+}  // namespace data
+}  // namespace ferry

@@ -12,6 +12,7 @@
 #include <ferry/files.h>
 #include <ferry/grad_scaler.h>
 #include <ferry/gradcheck.h>
+#include <ferry/host.h>
 #include <ferry/init.h>
 #include <ferry/layers.h>
 #include <ferry/losses.h>

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct GradScalerOptions {
   double init_scale = 65536;

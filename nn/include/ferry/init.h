@@ -3,7 +3,8 @@
 
 #include <ferry/tensor.h>
 
-namespace ferry::nn::init {
+namespace FERRY_PUBLIC ferry {
+namespace nn::init {
 
 const Tensor& uniform_(const Tensor& tensor, double low = 0, double high = 1);
 const Tensor& normal_(const Tensor& tensor, double mean = 0, double std = 1);
@@ -23,4 +24,5 @@ struct KaimingOptions {
 const Tensor& kaiming_uniform_(const Tensor& weight, const KaimingOptions& options = {});
 const Tensor& kaiming_normal_(const Tensor& weight, const KaimingOptions& options = {});
 
-}  // namespace ferry::nn::init
+}  // namespace nn::init
+}  // namespace ferry

@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct EmbeddingOptions {
   std::optional<std::int64_t> padding_idx = {};  // a row that gets no gradient; a negative one counts from the end
@@ -21,7 +21,8 @@ Tensor embedding(const Tensor& ids, const Tensor& weight, const EmbeddingOptions
 
 }  // namespace ferry
 
-namespace ferry::nn {
+namespace FERRY_PUBLIC ferry {
+namespace nn {
 
 struct LinearOptions {
   bool bias = true;
@@ -156,4 +157,5 @@ class Sequential : public Module {
   std::vector<Step> steps_;
 };
 
-}  // namespace ferry::nn
+}  // namespace nn
+}  // namespace ferry

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// `batchmean` is the sum divided by the size of the first dim.
 enum class Reduction { mean, sum, none, batchmean };

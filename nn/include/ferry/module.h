@@ -10,7 +10,8 @@
 #include <utility>
 #include <vector>
 
-namespace ferry::nn {
+namespace FERRY_PUBLIC ferry {
+namespace nn {
 
 /// A member that is moved and saved with its module but is no parameter, such as a running mean.
 struct Buffer : Tensor {
@@ -120,7 +121,8 @@ class Module {
   std::shared_ptr<bool> training_ = std::make_shared<bool>(true);  // a compiled step watches it, wherever it moves
 };
 
-}  // namespace ferry::nn
+}  // namespace nn
+}  // namespace ferry
 
 /// Names a module's members, in its body: `FERRY_MEMBERS(first, norm, last)`. It also lets `module(x)` call `forward`.
 #define FERRY_MEMBERS(...)                                               \

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <optional>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct BatchNormOptions {
   bool training = false;

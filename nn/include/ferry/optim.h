@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// Scales the gradients so that their joint `norm_type`-norm is at most `max_norm`, and returns the norm they had,
 /// on the first one's device. The host does not wait, unless they are on both CPUs and GPUs.

@@ -11,7 +11,8 @@
 #include <type_traits>
 #include <utility>
 
-namespace ferry::nn {
+namespace FERRY_PUBLIC ferry {
+namespace nn {
 
 /// Tensor parallelism: splits a parameter along `dim`, behind its handle. Ops then work on its pieces where they lie.
 /// For a Linear's weight, dim 0 splits the output features and dim 1 the input features.
@@ -98,4 +99,5 @@ class DataParallel : public Module {
   DataParallelOptions options_;
 };
 
-}  // namespace ferry::nn
+}  // namespace nn
+}  // namespace ferry

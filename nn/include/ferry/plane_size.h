@@ -1,8 +1,10 @@
 #pragma once
 
+#include <ferry/export.h>
+
 #include <cstdint>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 /// One number for both dims of an image, or `{height, width}`.
 struct PlaneSize {

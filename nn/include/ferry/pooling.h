@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <optional>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 struct MaxPoolOptions {
   PlaneSize stride = {};  // the kernel's size unless given

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-namespace ferry {
+namespace FERRY_PUBLIC ferry {
 
 namespace detail {
 struct RecurrentCell;

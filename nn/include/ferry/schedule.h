@@ -7,7 +7,8 @@
 #include <functional>
 #include <vector>
 
-namespace ferry::optim {
+namespace FERRY_PUBLIC ferry {
+namespace optim {
 
 /// Sets the rate of every group of an optimizer: for step 0 when it is made, and for the next at each `step()`.
 /// It refers to the optimizer, which must stay where it is.
@@ -85,4 +86,5 @@ class LinearLR : public LRScheduler {
   explicit LinearLR(Optimizer& optimizer, const LinearLROptions& options = {});
 };
 
-}  // namespace ferry::optim
+}  // namespace optim
+}  // namespace ferry

@@ -1,0 +1,31 @@
+#include <ferry/host.h>
+
+#include <limits>
+
+#include "engine/sharded.h"
+#include "kernels/cpu/threads.h"
+
+namespace ferry {
+
+std::string_view version() { return FERRY_VERSION; }
+
+void set_num_threads(int count) {
+  if (count < 1 || count > kernels::cpu::kMostThreads) {
+    fail("set_num_threads", "the count is ", count, "; use one from 1 to ", kernels::cpu::kMostThreads);
+  }
+  kernels::cpu::set_thread_count(count);
+}
+
+int get_num_threads() { return kernels::cpu::thread_count(); }
+
+void set_memory_limit(const Device& device, std::optional<std::size_t> bytes) {
+  if (const Mesh* mesh = Mesh::of(device)) {
+    for (const Device& member : mesh->devices) set_memory_limit(member, bytes);
+    return;
+  }
+  kernels::Backend& backend = backend_of(device);
+  backend.memory().set_limit(bytes.value_or(std::numeric_limits<std::size_t>::max()));
+  if (backend.reserved_bytes() > backend.memory().limit()) backend.release_cache();
+}
+
+}  // namespace ferry

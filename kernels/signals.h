@@ -1,0 +1,43 @@
+// Signals belong to the host program.
+#pragma once
+
+#include <array>
+#include <csignal>
+#include <thread>
+#include <utility>
+
+namespace ferry::kernels {
+
+/// Puts the process's signal handlers back at the end of the scope, where a vendor's library has changed them.
+class SignalHandlers {
+ public:
+  SignalHandlers();
+  SignalHandlers(const SignalHandlers&) = delete;
+  SignalHandlers& operator=(const SignalHandlers&) = delete;
+  ~SignalHandlers();
+
+ private:
+  std::array<struct sigaction, 8> before_{};
+};
+
+/// In its scope the calling thread, and for good the threads that it starts, take no signal but those of their own
+/// faults.
+class SignalsBlocked {
+ public:
+  SignalsBlocked();
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+  ~SignalsBlocked();
+
+ private:
+  sigset_t outer_{};
+};
+
+/// Starts a thread that leaves the signals sent to the process to the host's threads.
+template <class Thread = std::thread, class Body>
+Thread quiet_thread(Body body) {
+  const SignalsBlocked inherited;
+  return Thread(std::move(body));
+}
+
+}  // namespace ferry::kernels
