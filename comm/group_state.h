@@ -18,7 +18,8 @@ struct Member {
   Device device;
 };
 
-struct detail::GroupState {
+// It would take the visibility of the public header that names it.
+struct __attribute__((visibility("hidden"))) detail::GroupState {
   std::vector<Member> members;  // by rank
   Job* job = nullptr;           // null if this process owns every rank
   std::vector<int> processes;   // those with a rank, ascending

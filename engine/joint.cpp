@@ -4,6 +4,8 @@
 #include <queue>
 #include <tuple>
 
+#include "kernels/per_thread.h"
+
 namespace ferry {
 namespace {
 
@@ -17,8 +19,7 @@ std::vector<Joint>::iterator find_joint(const Node& node) {
 }  // namespace
 
 std::vector<Joint>& open_joints() {
-  thread_local std::vector<Joint> of_thread;
-  return of_thread;
+  return per_thread([] { return std::vector<Joint>(); });
 }
 
 std::shared_ptr<const Peers> peers_of(const Node& node) {

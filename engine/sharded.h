@@ -42,7 +42,7 @@ struct Distribution {
 
 /// What a Device that names a group points to. comm/sharding/ implements it, and none is ever destroyed. A list of
 /// pieces holds a plain tensor for each rank that this process owns. All processes make the same calls.
-struct detail::Mesh {
+struct __attribute__((visibility("hidden"))) detail::Mesh {
   virtual ~Mesh() = default;
 
   std::string name;

@@ -35,6 +35,3 @@ file(GLOB extras CONFIGURE_DEPENDS */tests.cmake)
 foreach(extra IN LISTS extras)
   include(${extra})
 endforeach()
-
-add_test(NAME install COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DCOMPILER=${CMAKE_CXX_COMPILER} -P
-                              ${CMAKE_CURRENT_SOURCE_DIR}/consumer/run.cmake)

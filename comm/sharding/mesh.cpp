@@ -9,6 +9,7 @@
 #include <ostream>
 
 #include "comm/pattern.h"
+#include "kernels/per_thread.h"
 
 namespace ferry::comm {
 namespace {
@@ -16,8 +17,7 @@ namespace {
 thread_local std::string_view running_op;
 
 std::vector<Traffic*>& counters() {
-  thread_local std::vector<Traffic*> of_thread;
-  return of_thread;
+  return per_thread([] { return std::vector<Traffic*>(); });
 }
 
 void add(Traffic::Count& count, std::size_t bytes) {

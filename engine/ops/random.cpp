@@ -8,6 +8,7 @@
 #include "engine/interceptor.h"
 #include "engine/ops/creation.h"
 #include "engine/trace.h"
+#include "kernels/per_thread.h"
 
 namespace ferry {
 namespace {
@@ -56,8 +57,7 @@ Tensor real_numbers(Kind kind, const Blueprint& blueprint, Generator& generator)
 
 Generator& default_generator() {
   static std::atomic<std::uint64_t> threads{0};
-  thread_local Generator generator{.seed = 0x5EED0F0000000000 + threads++};
-  return generator;
+  return per_thread([] { return Generator{.seed = 0x5EED0F0000000000 + threads++}; });
 }
 
 void manual_seed(std::uint64_t seed) {

@@ -1,6 +1,20 @@
+# A project outside the checkout. It takes ferry from GIT_URL, from the folder SOURCE, or else by find_package.
 cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES CXX)
 
-find_package(ferry REQUIRED)
-add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE ferry::ferry)
+if(GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(ferry GIT_REPOSITORY ${GIT_URL} GIT_TAG ${GIT_TAG})
+  FetchContent_MakeAvailable(ferry)
+elseif(SOURCE)
+  add_subdirectory(${SOURCE} ferry)
+else()
+  find_package(ferry 0.1 REQUIRED)
+endif()
+
+add_library(main OBJECT main.cpp)
+target_link_libraries(main PUBLIC ferry::ferry)
+foreach(kind ferry static shared)
+  add_executable(with_${kind} $<TARGET_OBJECTS:main>)
+  target_link_libraries(with_${kind} PRIVATE ferry::${kind})
+endforeach()

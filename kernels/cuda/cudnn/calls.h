@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "kernels/per_thread.h"
+
 namespace ferry::kernels {
 
 class CudaStream;
@@ -34,8 +36,7 @@ struct Activity {
 };
 
 inline Activity& activity() {
-  thread_local Activity of_thread;
-  return of_thread;
+  return per_thread([] { return Activity(); });
 }
 
 }  // namespace cudnn

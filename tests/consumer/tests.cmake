@@ -1,0 +1,5 @@
+if(FERRY_INSTALL)
+  add_test(NAME consumer.archive COMMAND ${CMAKE_CURRENT_LIST_DIR}/run archive ${PROJECT_BINARY_DIR})
+  add_test(NAME consumer.source COMMAND ${CMAKE_CURRENT_LIST_DIR}/run source)
+  set_tests_properties(consumer.archive consumer.source PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+endif()
