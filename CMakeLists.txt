@@ -41,7 +41,7 @@ function(ferry_add_subfolders)
 endfunction()
 
 include(cmake/library.cmake)
-foreach(layer kernels engine comm nn)
+foreach(layer kernels engine comm nn capi)
   add_subdirectory(${layer})
   ferry_add_public_headers(${layer}/include)
 endforeach()

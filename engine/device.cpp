@@ -7,6 +7,7 @@
 #include "engine/check.h"
 #include "engine/sharded.h"
 #include "engine/trace.h"
+#include "kernels/foreign.h"
 
 namespace ferry {
 
@@ -65,6 +66,9 @@ void synchronize(const Device& device) {
   kernels::Backend& backend = backend_of(device);
   backend.communication().synchronize();
   backend.compute().synchronize();
+  if constexpr (kernels::kCudaBuilt) {
+    if (device.is_cuda()) kernels::release_dismissed();
+  }
 }
 
 MemoryStats memory_stats(const Device& device) {

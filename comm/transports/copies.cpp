@@ -64,7 +64,12 @@ class Copies final : public Transport {
   void run(const Pattern& pattern, Inputs inputs, Outputs outputs) override {
     const Tensor& hub = inputs.size() == 1 ? inputs[0] : outputs[0];
     kernels::Stream& stream = impl(hub).storage->backend().communication();
-    run_fenced(stream, inputs, outputs, [&] { queue(stream, pattern, inputs, outputs); });
+    Tensors reads(inputs.begin(), inputs.end());
+    for (Tensor& read : reads) {  // a GPU reaches its peers' pools, and not what the host program allocated there
+      const bool is_out_of_reach = impl(read).storage->is_foreign() && read.device() != hub.device();
+      if (is_out_of_reach && read.device().is_cuda()) read = read.detach().clone();
+    }
+    run_fenced(stream, reads, outputs, [&] { queue(stream, pattern, reads, outputs); });
   }
 
  private:

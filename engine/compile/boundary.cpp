@@ -144,6 +144,10 @@ void Boundary::check_apart(const std::vector<Tensor>& inputs) const {
     for (const Tensor& piece : mesh_of(tensor) != nullptr ? Shards::of(tensor).pieces : Tensors{tensor})
       check_piece(piece);
     if (!input.after) return;
+    if (impl(tensor).storage->is_read_only()) {
+      fail("compile", "the step writes an argument (", tensor.dtype(), tensor.shape(),
+           ") that is read-only; pass a clone()");
+    }
     const auto shares = [&](const Tensor& other) {
       return &other != &tensor && other.defined() && impl(other).storage == impl(tensor).storage &&
              may_overlap(View{0, other.dtype(), impl(other).layout}.region(),

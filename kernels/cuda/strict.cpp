@@ -1,7 +1,9 @@
 #include "kernels/cuda/strict.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/immortal.h"
@@ -12,11 +14,14 @@ namespace {
 struct Block {
   const Gpu* owner;
   std::size_t bytes;
+
+  bool operator==(const Block&) const = default;
 };
 
 struct Ledger {
   std::mutex mutex;
   std::map<CUdeviceptr, Block> blocks;
+  std::vector<std::pair<CUdeviceptr, Block>> foreign;
 };
 
 Ledger& ledger() {
@@ -24,12 +29,18 @@ Ledger& ledger() {
   return blocks;
 }
 
-const Gpu* owner_of(CUdeviceptr address) {
+/// `user` if it is one of several.
+const Gpu* owner_of(CUdeviceptr address, const Gpu& user) {
   const std::lock_guard lock(ledger().mutex);
-  auto block = ledger().blocks.upper_bound(address);
-  if (block == ledger().blocks.begin()) return nullptr;
-  --block;
-  return address < block->first + block->second.bytes ? block->second.owner : nullptr;
+  const Gpu* owner = nullptr;
+  const auto consider = [&](CUdeviceptr start, const Block& block) {
+    if (owner != &user && address - start < block.bytes) owner = block.owner;
+  };
+  if (auto after = ledger().blocks.upper_bound(address); after != ledger().blocks.begin()) {
+    consider(std::prev(after)->first, std::prev(after)->second);
+  }
+  for (const auto& [start, block] : ledger().foreign) consider(start, block);
+  return owner;
 }
 
 }  // namespace
@@ -44,8 +55,20 @@ void freed(const void* data) noexcept {
   ledger().blocks.erase(device_pointer(data));
 }
 
+void admitted(const Gpu& user, const void* data, std::size_t bytes) {
+  const std::lock_guard lock(ledger().mutex);
+  ledger().foreign.emplace_back(device_pointer(data), Block{&user, bytes});
+}
+
+void dismissed(const Gpu& user, const void* data, std::size_t bytes) noexcept {
+  const std::lock_guard lock(ledger().mutex);
+  auto& ranges = ledger().foreign;
+  const auto found = std::find(ranges.begin(), ranges.end(), std::pair(device_pointer(data), Block{&user, bytes}));
+  if (found != ranges.end()) ranges.erase(found);
+}
+
 void check_address(const Gpu& user, const void* data) {
-  const Gpu* owner = owner_of(device_pointer(data));
+  const Gpu* owner = owner_of(device_pointer(data), user);
   if (owner == nullptr) {
     fail("strict mode", "a launch on cuda:", user.index(), " was given ", data, ", which is not live GPU memory");
   }

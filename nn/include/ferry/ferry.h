@@ -14,6 +14,7 @@
 #include <ferry/gradcheck.h>
 #include <ferry/host.h>
 #include <ferry/init.h>
+#include <ferry/interop.h>
 #include <ferry/layers.h>
 #include <ferry/losses.h>
 #include <ferry/module.h>

@@ -1,0 +1,31 @@
+// What a GPU does for the memory, streams and kernels of the host program. `call` is the public call, for messages.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string_view>
+
+#include "kernels/cuda/stream.h"
+
+namespace ferry::kernels {
+
+/// The host's number for the real GPU behind a stream.
+int ordinal_of(CudaStream& stream);
+
+/// Lets launches use a range of the host's memory. Throws unless it lies on the stream's GPU.
+void admit(std::string_view call, CudaStream& stream, const void* data, std::size_t bytes);
+
+/// Undoes `admit`, and has `release`, if any, called once the work that is queued on the stream is done.
+void dismiss(CudaStream& stream, const void* data, std::size_t bytes, std::function<void()> release) noexcept;
+
+/// Calls each such `release` whose time has come. No thread watches for that, so it is done in passing.
+void release_dismissed() noexcept;
+
+/// Holds back the first stream's later work until what the second has been given is done.
+void wait(std::string_view call, CudaStream& own, CUstream_st* foreign);
+void wait(std::string_view call, CUstream_st* foreign, CudaStream& own);
+
+/// Calls `launch` with the driver's stream, while its device is the current one.
+void launch_foreign(CudaStream& stream, const std::function<void(CUstream_st*)>& launch);
+
+}  // namespace ferry::kernels

@@ -1,0 +1,13 @@
+# The C API, and DLPack through it.
+set(cases ${CMAKE_CURRENT_LIST_DIR}/capi_test.cpp)
+list(FILTER cases INCLUDE REGEX "(${FERRY_TEST_FILES}.)")
+target_sources(ferry_tests PRIVATE ${cases})
+
+set(dlpack -DFERRY_DLPACK=$<BOOL:${FERRY_DLPACK_INCLUDE_DIR}>)
+if(FERRY_DLPACK_INCLUDE_DIR)
+  list(APPEND dlpack -isystem${FERRY_DLPACK_INCLUDE_DIR})
+endif()
+set_property(SOURCE engine/interop_test.cpp APPEND PROPERTY COMPILE_OPTIONS ${dlpack})
+
+# The helper that runs Python comes with the comparisons, whose folder is read after this one.
+cmake_language(DEFER CALL ferry_add_comparison exchange ../capi/exchange.py $<TARGET_FILE:ferry_shared>)
