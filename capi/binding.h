@@ -171,11 +171,14 @@ constexpr Row row(const char* name, const char* parameters) {
 
 }  // namespace ferry::capi
 
-// A structured binding names the fields, so one that is added to the struct and not here does not compile.
-#define FERRY_FIELDS(Options, ...)                         \
-  inline void read_any(Binder& binder, Options& options) { \
-    auto& [__VA_ARGS__] = options;                         \
-    binder.read_fields(#__VA_ARGS__, __VA_ARGS__);         \
+// The names are looked up in the struct, and the structured binding does not compile if one is left out.
+#define FERRY_FIELDS(Options, ...)                                             \
+  inline void read_any(Binder& binder, Options& options) {                     \
+    struct Fields : Options {                                                  \
+      void read(Binder& from) { from.read_fields(#__VA_ARGS__, __VA_ARGS__); } \
+    } fields{options};                                                         \
+    fields.read(binder);                                                       \
+    [[maybe_unused]] auto& [__VA_ARGS__] = (options = fields);                 \
   }
 
 #define FERRY_CHOICES(Enum, ...) \

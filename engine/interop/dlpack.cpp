@@ -62,7 +62,9 @@ struct Export {
 template <class Managed>
 Managed* export_as(const Tensor& x, CUstream_st* stream) {
   interop::hand_over("to_dlpack", x, stream);
-  std::unique_ptr<Export<Managed>> held(new Export<Managed>{{}, x.detach(), stream});
+  auto held = std::make_unique<Export<Managed>>();
+  held->tensor = x.detach();
+  held->stream = stream;
   detail::TensorImpl& own = impl(held->tensor);
   Managed& managed = held->managed;
   if constexpr (kIsVersioned<Managed>) {

@@ -110,8 +110,8 @@ TEST_CASE("every public op can be called from C, with the defaults of its header
     }
   }
   CHECK(ops > 170);
-  CHECK(missing == std::set<std::string>());
-  CHECK(wrong == std::set<std::string>());
+  CAPTURE(missing, wrong);
+  CHECK((missing.empty() && wrong.empty()));
   CHECK(table.at("sum") == "sum(x: tensor, dims?: ints, keepdim: bool = false) -> tensor");
   CHECK(table.at("huber_loss") ==
         "huber_loss(input: tensor, target: tensor, reduction: mean|sum|none|batchmean = mean, delta: real = 1) -> "

@@ -87,7 +87,8 @@ DEVICE_TEST("a buffer that is refused stays the host's", "[interop]") {
   CHECK_ERROR(buffer.wrap(0, {-1}), "negative");
   CHECK_ERROR(from_blob(nullptr, f32, {1}, {.device = device}), "null");
   CHECK_ERROR(from_blob(buffer.at(1), f64, {1}, {.device = device}), "multiple of 8");
-  CHECK_ERROR(compile([&] { return buffer.wrap(0, {1}); })(), "compiled step cannot");
+  void* first = buffer.at(0);
+  CHECK_ERROR(compile([&] { return from_blob(first, f32, {1}); })(), "from_blob", "compiled step cannot");
   if (float on_host = 0; device.is_cuda()) {
     CHECK_ERROR(from_blob(&on_host, f32, {1}, {.device = device}), "not in GPU memory");
     CHECK_ERROR(buffer.wrap(0, {2}, {.strides = Strides{std::int64_t{1} << 46}}), "not in GPU memory");
