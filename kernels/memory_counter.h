@@ -48,7 +48,7 @@ class MemoryCounter {
 
   /// The live bytes with these.
   std::size_t claim(std::size_t bytes) {
-    if (countdown_.load(std::memory_order_relaxed) > 0 && --countdown_ == 0) return kRefused;
+    if (countdown_.load(std::memory_order_relaxed) > 0 && countdown_.fetch_sub(1) == 1) return kRefused;
     const std::size_t most = limit();
     std::size_t before = live();
     do {

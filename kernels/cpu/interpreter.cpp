@@ -8,6 +8,8 @@
 namespace ferry::kernels::cpu {
 namespace {
 
+constexpr int64_t kCacheLine = 64;
+
 /// Calls `visit(done, offset, length)` for each run along the innermost loop among `count` steps from `start`.
 template <class Visit>
 void for_each_run(const Loop& loop, std::size_t index, int64_t start, int64_t count, const Visit& visit) {
@@ -67,8 +69,27 @@ void generate_run(const Source& source, T* to, int64_t offset, int64_t step, int
     for (int64_t i = 0; i < count; ++i) to[i] = scalar::name(FERRY_ARGUMENTS_##arity); \
     break;
 
+/// Most instructions are these, and are so cheap that a loop's own counting would take as long.
+template <class T>
+bool execute_unrolled(Function function, T* __restrict to, const T* a, const T* b) {
+  const auto each = [=](auto math) {
+    constexpr int64_t kStretch = 64;
+    for (int64_t start = 0; start < kBlock; start += kStretch) {
+      for (int64_t i = start; i < start + kStretch; ++i) to[i] = math(a[i], b[i]);
+    }
+    return true;
+  };
+  switch (function) {
+    case Function::add: return each([](T x, T y) { return scalar::add(x, y); });
+    case Function::sub: return each([](T x, T y) { return scalar::sub(x, y); });
+    case Function::mul: return each([](T x, T y) { return scalar::mul(x, y); });
+    default: return false;
+  }
+}
+
 template <class T>
 void execute(Function function, T* __restrict to, const T* a, const T* b, const T* c, int64_t count) {
+  if (count == kBlock && execute_unrolled(function, to, a, b)) return;
   switch (function) {
     FERRY_SCALAR_FUNCTIONS(FERRY_CASE)
     case Function::constant: break;
@@ -93,8 +114,14 @@ Interpreter<T>::Interpreter(const Mapping& mapping, const Loop& loop) : mapping_
   const int64_t width = std::min(kBlock, loop.count());
   for (int i = 0; i < program.inputs(); ++i) {
     const Source& input = mapping.inputs[i];
-    if (input.kind != Source::Kind::number) continue;
-    std::fill_n(registers(i), width, scalar::kReal<T> ? static_cast<T>(input.real) : static_cast<T>(input.whole));
+    const Strides& strides = loop.strides[mapping.outputs.size() + i];
+    if (input.kind == Source::Kind::number) {
+      std::fill_n(registers(i), width, scalar::kReal<T> ? static_cast<T>(input.real) : static_cast<T>(input.whole));
+    } else if (width > 0 && std::all_of(strides.begin(), strides.end(), [](int64_t step) { return step == 0; })) {
+      values_[i] = load(i, 0, width);
+    } else {
+      varying_.push_back(i);
+    }
   }
   std::size_t value = program.inputs();
   for (const Instruction& instruction : program.code()) {
@@ -109,14 +136,19 @@ const T* Interpreter<T>::load(std::size_t input, int64_t start, int64_t count) {
   const std::size_t index = mapping_.outputs.size() + input;
   const int64_t step = loop_.strides[index][0];
   T* to = registers(input);
-  if (source.kind == Source::Kind::number) return to;
   if (source.kind != Source::Kind::memory) {
     for_each_run(loop_, index, start, count, [&](int64_t done, int64_t offset, int64_t length) {
       generate_run(source, to + done, source.first + offset, step, length);
     });
     return to;
   }
-  if (source.buffer.dtype == kDType<T> && loop_.contiguous(index)) return source.buffer.as<T>() + start;
+  if (source.buffer.dtype == kDType<T> && loop_.contiguous(index)) {
+    // The next block then arrives while the program runs on this one.
+    const T* from = source.buffer.as<T>();
+    const int64_t end = std::min(start + 2 * kBlock, loop_.count());
+    for (int64_t at = start + kBlock; at < end; at += kCacheLine / sizeof(T)) __builtin_prefetch(from + at);
+    return from + start;
+  }
   with_element(source.buffer.dtype, [&]<class Stored>(Stored) {
     for_each_run(loop_, index, start, count, [&](int64_t done, int64_t offset, int64_t length) {
       convert_run(to + done, 1, source.buffer.as<const Stored>() + offset, step, length);
@@ -128,7 +160,7 @@ const T* Interpreter<T>::load(std::size_t input, int64_t start, int64_t count) {
 template <class T>
 void Interpreter<T>::evaluate(int64_t start, int64_t count) {
   const Program& program = *mapping_.program;
-  for (int i = 0; i < program.inputs(); ++i) values_[i] = load(i, start, count);
+  for (const int input : varying_) values_[input] = load(input, start, count);
   if (program.code().empty()) return;
   vectorised([&program, count, values = values_.data(), first = registers(program.inputs())] {
     T* to = first;

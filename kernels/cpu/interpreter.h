@@ -34,6 +34,7 @@ class Interpreter {
   const Mapping& mapping_;
   const Loop& loop_;
   SmallVector<const T*, 16> values_;
+  SmallVector<int, 16> varying_;  // the inputs that are not the same for every element
   std::unique_ptr<T[]> spilled_;
   alignas(64) std::array<T, 32 * kBlock> local_;
 };
