@@ -121,6 +121,7 @@ std::size_t existing_dim(const char* call, int64_t dim, const Shape& shape) {
 
 void check_alike(const GroupState& group, const Request& request, const Survey& survey) {
   const Survey::Part& first = survey.parts[0];
+  Shape joined = first.shape;
   for (const Survey::Part& part : survey.parts) {
     if (part.dtype != first.dtype) {
       fail(request.call, "the ranks' dtypes differ (", listing(group, survey), "); convert them to one with .to");
@@ -128,6 +129,8 @@ void check_alike(const GroupState& group, const Request& request, const Survey& 
     Shape shape = part.shape;
     if (request.join && shape.size() == first.shape.size()) {
       const std::size_t dim = existing_dim(request.call, *request.join, shape);
+      if (&part != &first) joined[dim] += shape[dim];
+      checked_numel(request.call, joined);
       shape[dim] = first.shape[dim];
     }
     if (shape == first.shape) continue;

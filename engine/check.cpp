@@ -35,6 +35,7 @@ Shape broadcast_shapes(std::string_view call, const Shape& a, const Shape& b) {
       fail(call, "the shapes ", a, " and ", b, " do not broadcast; from the last dim back, sizes must be equal or 1");
     }
   }
+  checked_numel(call, result);
   return result;
 }
 

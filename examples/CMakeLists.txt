@@ -2,12 +2,15 @@ ferry_glob(common common/*.cpp)
 add_library(ferry_examples_common STATIC ${common})
 ferry_own_target(ferry_examples_common)
 target_link_libraries(ferry_examples_common PUBLIC ferry::ferry PRIVATE CLI11::CLI11 PNG::PNG)
+target_compile_options(ferry_examples_common PUBLIC -O0) # an example's time is spent in the library
+target_precompile_headers(ferry_examples_common PRIVATE ${FERRY_STANDARD_HEADERS} <filesystem> <iostream> <ferry/ferry.h>)
 
 # An example program, built as examples/bin/<name>.
 function(ferry_example name)
   add_executable(${name} ${ARGN})
   ferry_own_target(${name})
   target_link_libraries(${name} PRIVATE ferry_examples_common)
+  target_precompile_headers(${name} REUSE_FROM ferry_examples_common)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples/bin)
 endfunction()
 

@@ -6,15 +6,14 @@
 
 #include <array>
 #include <cmath>
-#include <limits>
 
 #include "engine/op.h"
+#include "engine/ops/internal.h"
 
 namespace ferry {
 namespace {
 
 constexpr const char *kCall = "scaled_dot_product_attention", *kLayer = "MultiheadAttention";
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Shape leading(const Tensor& x) { return {x.shape().begin(), x.shape().end() - 2}; }
 

@@ -7,6 +7,7 @@
 
 #include "comm/agreement.h"
 #include "comm/sharding/mesh.h"
+#include "engine/files/io.h"
 #include "nn/training_support.h"
 
 namespace ferry {
@@ -46,7 +47,7 @@ void check_version(const std::string& path) {
     fail("load_checkpoint", path, " is not a checkpoint; read plain weights with load_safetensors and load_state_dict");
   }
   if (version->second != kVersion) {
-    fail("load_checkpoint", path, " has format version ", version->second.substr(0, 20), " and this release reads ",
+    fail("load_checkpoint", path, " has format version ", files::printable(version->second), " and this release reads ",
          kVersion, "; use a later release");
   }
 }
@@ -147,7 +148,7 @@ void load_checkpoint(const std::string& path, const CheckpointParts& parts) {
     if (before.back().empty() || saved.contains(part.name)) continue;
     std::string held;
     for (const auto& entry : saved) held += (held.empty() ? "" : ", ") + entry.first;
-    fail("load_checkpoint", path, " has no part \"", part.name, "\", only ", held.substr(0, 200),
+    fail("load_checkpoint", path, " has no part \"", part.name, "\", only ", files::printable(held),
          "; use the names that it was saved with");
   }
 

@@ -96,8 +96,8 @@ void check_tensors(const Settings& settings, const Tensor& x, const Tensor& weig
          "; they must be [batch, in, ", sides, " and ",
          settings.transposed() ? "[in, out / groups, " : "[out, in / groups, ", sides);
   }
+  const Shape wanted{settings.transposed() ? checked_numel(call, {weight.size(1), groups}) : weight.size(0)};
   if (!bias.defined()) return;
-  const Shape wanted{settings.transposed() ? weight.size(1) * groups : weight.size(0)};
   if (bias.shape() != wanted) {
     fail(call, "the bias has shape ", bias.shape(), "; for a weight of ", weight.shape(), " it must be ", wanted);
   }

@@ -36,7 +36,12 @@ std::uint64_t split_mix(std::uint64_t seed, std::uint64_t index) {
 }
 
 std::vector<int64_t> epoch_order(int64_t size, bool shuffle, std::uint64_t key) {
-  std::vector<int64_t> order(size);
+  std::vector<int64_t> order;
+  try {
+    order.resize(size);
+  } catch (const std::bad_alloc&) {
+    throw OutOfMemory(concat(kCall, ": out of memory for the order of ", size, " samples; use a part of the data"));
+  }
   std::iota(order.begin(), order.end(), 0);
   for (std::size_t i = 1; shuffle && i < order.size(); ++i) std::swap(order[i], order[split_mix(key, i) % (i + 1)]);
   return order;
@@ -114,7 +119,9 @@ struct Loader::State {
     }
     check_range(kCall, "batch_size", static_cast<double>(options.batch_size), 1);
     check_range(kCall, "prefetch", options.prefetch, 0, 1024);
-    if (samples < 1) fail(kCall, "the data has ", samples, " samples; give it at least one");
+    if (samples < 1 || samples > int64_t{1} << 40) {
+      fail(kCall, "the data has ", samples, " samples; give it at least one, and at most 2^40");
+    }
     if (batch_length(0) == 0) {
       fail(kCall, "drop_last leaves no batch of ", options.batch_size, " from ", samples,
            " samples; use a smaller batch_size");

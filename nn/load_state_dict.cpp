@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "engine/files/io.h"
 #include "engine/tensor_impl.h"
 
 namespace ferry::nn {
@@ -24,7 +25,7 @@ std::string joined(const Names& names, std::string_view separator) {
   constexpr std::size_t kMostShown = 20;
   std::string text;
   for (std::size_t i = 0; i < names.size() && i < kMostShown; ++i)
-    text.append(i == 0 ? "" : separator).append(names[i]);
+    text.append(i == 0 ? "" : separator).append(files::printable(names[i]));
   return names.size() > kMostShown ? concat(text, " and ", names.size() - kMostShown, " more") : text;
 }
 

@@ -58,6 +58,7 @@ struct Optimizer::State {
   Group defaults;
   std::vector<Group> groups = {};
   std::vector<Slot> slots = {};
+  std::unordered_map<const void*, std::size_t> group_of = {};  // each parameter
   std::shared_ptr<bool> edition = std::make_shared<bool>();  // replaced when slots are added, for compiled steps to see
 
   std::vector<Slot>& watched_slots() {
@@ -127,17 +128,19 @@ std::size_t Optimizer::add_param_group(const std::vector<Tensor>& parameters, co
   check_range(call, "weight_decay", group.weight_decay, 0);
 
   const std::size_t number = state.groups.size();
-  std::unordered_map<const void*, std::size_t> group_of;
-  for (const Slot& slot : state.slots) group_of[&impl(slot.parameter)] = slot.group;
+  std::unordered_map<const void*, std::size_t> joining;
   std::vector<Slot> added;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     check_parameter(call, parameters[i], i);
-    const auto [entry, is_new] = group_of.try_emplace(&impl(parameters[i]), number);
-    if (entry->second != number) fail(call, "parameter ", i, " is in group ", entry->second, " already; put it in one");
+    if (const auto held = state.group_of.find(&impl(parameters[i])); held != state.group_of.end()) {
+      fail(call, "parameter ", i, " is in group ", held->second, " already; put it in one");
+    }
+    const bool is_new = joining.try_emplace(&impl(parameters[i]), number).second;
     if (is_new) added.push_back(state.make_slot(parameters[i], group));  // a tied weight is updated once
   }
   state.groups.push_back(std::move(group));
   state.slots.insert(state.slots.end(), added.begin(), added.end());
+  state.group_of.merge(joining);
   state.edition = std::make_shared<bool>();
   return number;
 }

@@ -57,6 +57,8 @@ Recurrent::Recurrent(const RecurrentCell& cell, int64_t input_size, int64_t hidd
     fail(call, "input_size is ", input_size, ", hidden_size ", hidden_size, " and num_layers ", options.num_layers,
          "; each must be at least 1");
   }
+  constexpr int64_t kMostLayers = 1 << 16;
+  if (options.num_layers > kMostLayers) fail(call, "num_layers is ", options.num_layers, "; use at most ", kMostLayers);
   if (!(options.dropout >= 0 && options.dropout <= 1)) {
     fail(call, "dropout is ", options.dropout, "; it is a probability, so use a value from 0 to 1");
   }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/check.h"
+#include "engine/files/io.h"
 
 namespace ferry {
 
@@ -28,7 +28,7 @@ void check_state_fits(std::string_view call, const StateDict& own, const StateDi
     }
   }
   for (const auto& entry : given) {
-    if (!own.contains(entry.first)) problems.push_back(entry.first + " is extra");
+    if (!own.contains(entry.first)) problems.push_back(files::printable(entry.first) + " is extra");
   }
   if (problems.empty()) return;
   std::string list;

@@ -10,6 +10,9 @@ target_link_libraries(ferry_tests PRIVATE ferry::static Catch2::Catch2WithMain T
 target_compile_definitions(ferry_tests PRIVATE FERRY_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_precompile_headers(ferry_tests PRIVATE ${FERRY_STANDARD_HEADERS} <catch2/catch_test_macros.hpp> <ferry/ferry.h>)
 target_compile_options(ferry_tests PRIVATE -O0) # the time goes into compiling them, not running them
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
+  target_compile_options(ferry_tests PRIVATE -Wno-c2y-extensions) # Catch2's macros use __COUNTER__
+endif()
 
 # GPU tests see four devices: real GPUs where there are several, virtual ones otherwise.
 set(gpu_environment FERRY_VIRTUAL_GPUS=4 FERRY_STRICT=delay FERRY_THREADS=2)
@@ -34,4 +37,24 @@ ferry_add_cases(gpu.large "[gpu][large]" 1 ${gpu_environment})
 file(GLOB extras CONFIGURE_DEPENDS */tests.cmake)
 foreach(extra IN LISTS extras)
   include(${extra})
+endforeach()
+
+# In a unity build each folder is one file to compile, so its files' private names must differ.
+function(ferry_unite_folders target)
+  get_target_property(files ${target} SOURCES)
+  foreach(file IN LISTS files)
+    string(REGEX REPLACE ".*/([^/]+)/[^/]+$" "\\1" folder ${file})
+    set_property(SOURCE ${file} TARGET_DIRECTORY ${target} PROPERTY UNITY_GROUP ${folder})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endfunction()
+
+# These files use different namespaces that each have a `cpu` and a `cuda`.
+ferry_glob(apart kernels/*.cpp)
+set_source_files_properties(${apart} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+set(FERRY_UNITE "" CACHE STRING "The targets to compile a folder at a time, which is quicker for a whole build")
+foreach(target IN LISTS FERRY_UNITE)
+  ferry_unite_folders(${target})
 endforeach()

@@ -263,16 +263,18 @@ Tensor from_local(const List& pieces, const Group& group, const Placement& place
   if (placement.kind == Placement::Kind::split) {
     distribution = {Distribution::Kind::split, split_dim("from_local", whole, placement.dim)};
   }
+  if (distribution.is_split()) whole[distribution.dim] = 0;
   for (int rank = 0; rank < mesh.size; ++rank) {
     Shape shape = shapes[rank];
     if (distribution.is_split() && shape.size() == whole.size()) {
-      distribution.lengths.push_back(std::exchange(shape[distribution.dim], whole[distribution.dim]));
+      distribution.lengths.push_back(shape[distribution.dim]);
+      shape[distribution.dim] = whole[distribution.dim] += shape[distribution.dim];
+      checked_numel("from_local", whole);
     }
     if (shape == whole) continue;
-    fail("from_local", "the piece of rank 0 has shape ", whole, " and that of rank ", rank, ' ', shapes[rank],
+    fail("from_local", "the piece of rank 0 has shape ", shapes[0], " and that of rank ", rank, ' ', shapes[rank],
          "; they must agree", distribution.is_split() ? concat(" in every dim but ", distribution.dim) : "");
   }
-  if (distribution.is_split()) whole[distribution.dim] = distribution.start(mesh.size);
 
   Tensors inputs = pieces;
   if (placement.kind != Placement::Kind::replicated) {

@@ -43,7 +43,15 @@ class Recorder final : public Trace {
     return std::move(out_);
   }
 
-  void made(const std::shared_ptr<Storage>& storage) override { made_[storage.get()] = storage; }
+  // Nothing is allocated yet, and the passes add up these sizes.
+  void made(const std::shared_ptr<Storage>& storage) override {
+    constexpr std::size_t kMostBytes = std::size_t{1} << 44;
+    if (storage->bytes() > kMostBytes) {
+      throw OutOfMemory(concat("compile: out of memory, since a tensor of the step takes ",
+                               format_bytes(storage->bytes()), "; use a smaller batch"));
+    }
+    made_[storage.get()] = storage;
+  }
 
   void wrote(const std::shared_ptr<Storage>& storage) override { written_[storage.get()] = storage; }
 

@@ -149,12 +149,14 @@ std::optional<std::string_view> name_of(std::span<const DTypeName> table, DType 
   return std::nullopt;
 }
 
-std::string excerpt(std::string_view text) {
+std::string printable(std::string_view text) {
   constexpr std::size_t kLongest = 200;
   std::string shown(text.substr(0, kLongest));
   std::replace_if(
       shown.begin(), shown.end(), [](unsigned char c) { return c < ' ' || c == 0x7F; }, '?');
-  return concat('"', shown, text.size() > kLongest ? "...\"" : "\"");
+  return text.size() > kLongest ? shown + "..." : shown;
 }
+
+std::string excerpt(std::string_view text) { return concat('"', printable(text), '"'); }
 
 }  // namespace ferry::files

@@ -100,7 +100,10 @@ struct DTypeName {
 std::optional<DType> dtype_named(std::span<const DTypeName> table, std::string_view name);
 std::optional<std::string_view> name_of(std::span<const DTypeName> table, DType dtype);
 
-/// Text from a file, fit for a message: in quotes, short, and without control characters.
+/// Text from a file, fit for a message: short, and without control characters.
+std::string printable(std::string_view text);
+
+/// The same in quotes.
 std::string excerpt(std::string_view text);
 
 }  // namespace ferry::files

@@ -4,10 +4,10 @@
 #include <ferry/random.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "engine/axes.h"
 #include "engine/formula.h"
+#include "engine/ops/internal.h"
 #include "engine/tape.h"
 #include "kernels/attention.h"
 
@@ -17,7 +17,6 @@ namespace {
 using Problem = kernels::Attention;
 
 constexpr const char* kCall = "scaled_dot_product_attention";
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kAlignment = 8;  // elements of a half type in 16 bytes
 
 Tensor widened(const Tensor& x) { return x.to(wide(x.dtype())); }

@@ -4,10 +4,13 @@
 #include <ferry/tensor.h>
 
 #include <cstdint>
+#include <limits>
 
 namespace ferry {
 
 struct Folded;
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// Undoes a broadcast from `shape`.
 Tensor sum_to(const Tensor& x, const Shape& shape);

@@ -1,16 +1,12 @@
 // Pointwise ops of one tensor: math functions and activations.
-#include <limits>
 #include <numbers>
 
 #include "engine/formula.h"
 #include "engine/ops/epilogue.h"
+#include "engine/ops/internal.h"
 
 namespace ferry {
-namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-}  // namespace
+namespace {}  // namespace
 
 // Defines the public function `name` as a formula in `x`.
 #define FERRY_UNARY(name, result, math)                                               \

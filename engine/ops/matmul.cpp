@@ -27,6 +27,7 @@ struct Product final : Op {
     Shape shape = in[0].shape();
     shape[shape.size() - 2] = in[0].size(transpose_a ? -1 : -2);
     shape.back() = in[1].size(transpose_b ? -2 : -1);
+    checked_numel(call, shape);
     return {{Layout::row_major(shape), in[0].dtype()}};
   }
 

@@ -51,6 +51,7 @@ struct Cat final : Movement {
         fail("cat", "tensor 0 has shape ", in[0].shape(), " and tensor ", i, ' ', in[i].shape(),
              "; they must agree in every dim but ", dim);
       }
+      checked_numel("cat", shape);  // at each step, so that the sum cannot overflow
       dtype = promote_types(dtype, in[i].dtype());
     }
     return {{ordered_like(in[0], shape), dtype}};
@@ -210,6 +211,7 @@ Tensor pad(const Tensor& x, const Shape& widths, Scalar value) {
     shape[d] += before + after;
     starts[d] = std::max<int64_t>(before, 0);
   }
+  checked_numel("pad", shape);
   return embed(kept, shape, starts, Shape(shape.size(), 1), value);
 }
 
@@ -235,6 +237,7 @@ Tensor repeat(const Tensor& x, const Shape& repeats) {
     for (const int64_t part : {repeats[d], size}) tiled.push_back(part);
     result.push_back(checked_numel("repeat", {repeats[d], size}));
   }
+  checked_numel("repeat", tiled);
   return reshape(Formula::identity().bind({reshape(x, spaced)}, "repeat").laid_out(Layout::row_major(tiled)).run(),
                  result);
 }

@@ -3,15 +3,12 @@
 #include <ferry/create.h>
 
 #include <cmath>
-#include <limits>
 
 #include "engine/formula.h"
 #include "engine/ops/internal.h"
 
 namespace ferry {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Folded folded(const char* call, const Tensor& x, const Dims& dims, bool keepdim) {
   check_defined(call, x);

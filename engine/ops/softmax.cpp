@@ -1,8 +1,6 @@
 // Softmax and the rows of cross-entropy: fused kernels over the last dim.
 #include "engine/ops/softmax.h"
 
-#include <limits>
-
 #include "engine/formula.h"
 #include "engine/ops/in_range.h"
 #include "engine/ops/internal.h"
@@ -12,8 +10,6 @@
 
 namespace ferry {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 kernels::Rows rows_of(const Tensor& x) { return {buffer_of(x).data, x.dtype(), x.numel() / x.size(-1), x.size(-1)}; }
 

@@ -4,7 +4,6 @@
 #include <ferry/sorting.h>
 
 #include <bit>
-#include <limits>
 
 #include "engine/formula.h"
 #include "engine/ops/in_range.h"
@@ -13,8 +12,6 @@
 
 namespace ferry {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// The indices of the `kept` values that come first along the last dim of a row-major tensor.
 struct Rank final : Op {

@@ -184,6 +184,14 @@ Shape spliced(const Shape& shape, std::size_t first, std::size_t last, const Sha
   return result;
 }
 
+/// The sizes of `count` equal pieces. A view of no memory can have more entries than any list of tensors.
+Shape equal_pieces(const char* call, int64_t count, int64_t size) {
+  constexpr int64_t kMostPieces = int64_t{1} << 26;
+  if (count > kMostPieces)
+    fail(call, count, " pieces are more than the limit of ", kMostPieces, "; use select or slice");
+  return Shape(count, size);
+}
+
 Shape all_dims(const Tensor& x) {
   Shape dims(x.shape().size());
   std::iota(dims.begin(), dims.end(), 0);
@@ -321,7 +329,7 @@ std::vector<Tensor> split(const Tensor& x, std::initializer_list<int64_t> sizes,
 std::vector<Tensor> split(const Tensor& x, int64_t size, int64_t dim) {
   const int64_t total = x.shape()[existing_dim("split", x, dim)];
   if (size < 1) fail("split", "the size of a piece is ", size, "; use 1 or more");
-  Shape sizes(total / size, size);
+  Shape sizes = equal_pieces("split", total / size, size);
   if (total % size != 0 || total == 0) sizes.push_back(total % size);
   return split(x, sizes, dim);
 }
@@ -329,12 +337,12 @@ std::vector<Tensor> split(const Tensor& x, int64_t size, int64_t dim) {
 std::vector<Tensor> chunk(const Tensor& x, int64_t chunks, int64_t dim) {
   const int64_t total = x.shape()[existing_dim("chunk", x, dim)];
   if (chunks < 1) fail("chunk", "the number of chunks is ", chunks, "; use 1 or more");
-  return total == 0 ? split(x, Shape(chunks, 0), dim) : split(x, (total - 1) / chunks + 1, dim);
+  return total == 0 ? split(x, equal_pieces("chunk", chunks, 0), dim) : split(x, (total - 1) / chunks + 1, dim);
 }
 
 std::vector<Tensor> unbind(const Tensor& x, int64_t dim) {
   const std::size_t at = existing_dim("unbind", x, dim);
-  std::vector<Tensor> entries = split(x, Shape(x.shape()[at], 1), dim);
+  std::vector<Tensor> entries = split(x, equal_pieces("unbind", x.shape()[at], 1), dim);
   for (Tensor& entry : entries) entry = squeeze(entry, dim);
   return entries;
 }

@@ -5,6 +5,7 @@ endif()
 
 add_library(ferry_examples_gpt2 STATIC published.cpp tokenizer.cpp)
 ferry_own_target(ferry_examples_gpt2)
+target_compile_options(ferry_examples_gpt2 PRIVATE -Og) # the JSON library takes long to optimise
 target_include_directories(ferry_examples_gpt2 SYSTEM PRIVATE ${FERRY_PCRE2_INCLUDE_DIR})
 target_link_libraries(ferry_examples_gpt2 PUBLIC ferry::ferry PRIVATE nlohmann_json::nlohmann_json ${FERRY_PCRE2_LIBRARY})
 

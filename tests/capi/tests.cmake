@@ -10,4 +10,4 @@ endif()
 set_property(SOURCE engine/interop_test.cpp APPEND PROPERTY COMPILE_OPTIONS ${dlpack})
 
 # The helper that runs Python comes with the comparisons, whose folder is read after this one.
-cmake_language(DEFER CALL ferry_add_comparison exchange ../capi/exchange.py $<TARGET_FILE:ferry_shared>)
+cmake_language(DEFER CALL ferry_add_comparison exchange $<TARGET_FILE:ferry_shared> ../capi/exchange.py $<TARGET_FILE:ferry_shared>)

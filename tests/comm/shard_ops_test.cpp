@@ -28,7 +28,7 @@ Tensor as_partial(const Tensor& x, const Group& group) {
 
 enum Way : int { kPlain = -3, kPartial, kReplicated };  // or a dim to split
 
-Tensor placed(const Tensor& x, const Group& group, int way) {
+Tensor placed_as(const Tensor& x, const Group& group, int way) {
   if (way == kPlain) return x;
   if (way == kPartial) return as_partial(x, group);
   return way == kReplicated || x.dim() == 0 ? comm::replicate(x, group) : comm::shard(x, group, way % x.dim());
@@ -58,7 +58,7 @@ void check_sharded(const Row& row, const Sample& sample, const Outcome& wanted, 
   CAPTURE(row.name, group.size(), ways, dtype, strided);
   Row sharded = row;
   sharded.run = [&](List inputs) {
-    for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = placed(inputs[i], group, ways[i]);
+    for (std::size_t i = 0; i < inputs.size(); ++i) inputs[i] = placed_as(inputs[i], group, ways[i]);
     return row.run(inputs);
   };
   const Outcome got = run_row(sharded, sample, make_inputs(sample, dtype), dtype, group.devices()[0], strided);
@@ -121,7 +121,7 @@ class RandomProgram {
     const int way = static_cast<int>(below(6)) + kPartial;
     return !group_           ? x.clone()
            : way == kPartial ? comm::distribute(x.clone(), *group_, Placement::partial())
-                             : placed(x.clone(), *group_, way);
+                             : placed_as(x.clone(), *group_, way);
   }
 
   Tensor leaf(const Shape& shape) { return somewhere(leaves_.emplace_back(randn(shape, {f64, cpu(), true}))); }

@@ -12,7 +12,7 @@ using comm::Reduce;
 namespace {
 
 /// Lists here hold a tensor for every rank. It is undefined where the rank has none, or is another process's.
-struct Row {
+struct CollectiveRow {
   std::string name;
   std::function<List(const List& all, const Group& group, int64_t dim)> run;
   std::function<List(const List& all, int64_t dim)> plain;
@@ -75,10 +75,10 @@ List sent(const List& all, const Group& group) {
   return owns(group, last(group)) ? at_root(comm::receive(group, 0, last(group)), group) : List(group.size());
 }
 
-std::vector<Row> rows() {
+std::vector<CollectiveRow> rows() {
   using All = const List&;
   using On = const Group&;
-  std::vector<Row> table{
+  std::vector<CollectiveRow> table{
       {"broadcast", [](All x, On g, int64_t) { return by_rank(comm::broadcast(x.back(), g, last(g)), g); },
        [](All x, int64_t) { return List(x.size(), x.back()); }},
       {"scatter", [](All x, On g, int64_t dim) { return by_rank(comm::scatter(x.back(), g, dim, last(g)), g); },
@@ -110,7 +110,7 @@ std::vector<Row> rows() {
   return table;
 }
 
-struct Sample {
+struct Trial {
   Shape shape;
   int64_t dim = 0;
   bool ragged = false;   // pieces to be joined differ in length, and the second is empty
@@ -118,7 +118,7 @@ struct Sample {
 };
 
 /// Every rank's input, on the CPU. The values are small integers or eighths, so all dtypes hold them and their sums.
-List make_inputs(const Row& row, const Sample& sample, int ranks, DType dtype) {
+List make_inputs(const CollectiveRow& row, const Trial& sample, int ranks, DType dtype) {
   List all;
   for (int rank = 0; rank < ranks; ++rank) {
     Shape shape = sample.shape;
@@ -135,7 +135,7 @@ Tensor with_gaps(const Tensor& x) {
   return transpose(slice(zeros(padded, {x.dtype(), x.device()}), -1, 1), 0, -1).copy_(x).detach();
 }
 
-List placed(const List& all, const Group& group, const Sample& sample) {
+List placed(const List& all, const Group& group, const Trial& sample) {
   List tensors = own(all, group);
   for (Tensor& x : tensors) x = sample.strided ? with_gaps(x) : x.clone();
   return by_rank(tensors, group);
@@ -152,7 +152,7 @@ void check_own(const List& got, const List& wanted, const Group& group, double t
   }
 }
 
-void check_values(const Row& row, const Group& group, const Sample& sample, DType dtype) {
+void check_values(const CollectiveRow& row, const Group& group, const Trial& sample, DType dtype) {
   if (row.needs_floats && !is_floating(dtype)) return;
   INFO(row.name << " of " << dtype << sample.shape << " on dim " << sample.dim);
   const List all = make_inputs(row, sample, group.size(), dtype);
@@ -188,7 +188,7 @@ std::pair<List, List> derivatives(const List& inputs, const std::function<List()
   return {once, gradients(squares, false)};
 }
 
-void check_derivatives(const Row& row, const Group& group, const Sample& sample, int unused_ranks) {
+void check_derivatives(const CollectiveRow& row, const Group& group, const Trial& sample, int unused_ranks) {
   if (!row.has_gradient) return;
   INFO(row.name << " of " << sample.shape << " on dim " << sample.dim << ", unused on " << unused_ranks << " ranks");
   const List all = make_inputs(row, sample, group.size(), f64), here = placed(all, group, sample);
@@ -201,7 +201,7 @@ void check_derivatives(const Row& row, const Group& group, const Sample& sample,
 }
 
 void check_layouts(const Group& group) {
-  for (const Row& row : rows()) {
+  for (const CollectiveRow& row : rows()) {
     check_values(row, group, {{12, 12}, 0}, f32);
     check_values(row, group, {{2, 12, 3}, 1}, f32);
     check_values(row, group, {{5, 2}, -1, true, true}, f32);
@@ -215,16 +215,17 @@ GROUP_TEST("collectives take any dim, and strided, uneven and empty pieces", "[c
 
 GROUP_TEST("collectives take every dtype", "[comm]") {
   for (const DType dtype : {f64, f16, bf16, i64, i32, u8, boolean}) {
-    for (const Row& row : rows()) check_values(row, group, {{12, 2}, 0}, dtype);
+    for (const CollectiveRow& row : rows()) check_values(row, group, {{12, 2}, 0}, dtype);
   }
 }
 
 GROUP_TEST("large collectives are right", "[comm]") {
-  for (const Row& row : rows()) check_values(row, group, {{101, 167}, 0, false, true}, row.joins ? f32 : bf16);
+  for (const CollectiveRow& row : rows())
+    check_values(row, group, {{101, 167}, 0, false, true}, row.joins ? f32 : bf16);
 }
 
 GROUP_TEST("collectives have the first and second derivatives of plain ops", "[comm]") {
-  for (const Row& row : rows()) {
+  for (const CollectiveRow& row : rows()) {
     check_derivatives(row, group, {{12, 2}, 0}, 0);
     check_derivatives(row, group, {{5, 2}, -1, true, true}, last(group));
   }
@@ -269,7 +270,7 @@ TEST_CASE("a group of CPUs and GPUs stages its copies", "[comm][gpu]") {
   const Group mixed({gpus[0], cpu(), gpus[1]});
   CHECK(concat(mixed).find("staged copies") != std::string::npos);
   check_layouts(mixed);
-  for (const Row& row : rows()) {
+  for (const CollectiveRow& row : rows()) {
     check_values(row, mixed, {{12, 2}, 0}, boolean);
     check_derivatives(row, mixed, {{5, 2}, -1, true, true}, 1);
   }

@@ -15,6 +15,7 @@ if(FERRY_OPEN_MPI_INCLUDE_DIR)
 
   add_executable(host_mpi ${CMAKE_CURRENT_LIST_DIR}/host/main.cpp)
   ferry_own_target(host_mpi)
+  target_compile_options(host_mpi PRIVATE -O0)
   target_link_libraries(host_mpi PRIVATE ferry::ferry MPI::MPI_CXX)
   ferry_add_launched(host_mpi 4 cpu $<TARGET_FILE:host_mpi>)
 endif()

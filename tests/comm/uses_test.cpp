@@ -91,7 +91,7 @@ DEVICE_TEST("reduce_add takes no memory but its result's, and keeps the stride o
   CHECK(mean(total).item() == 4);
 }
 
-DEVICE_TEST("threads may use one group at once", "[comm]") {
+DEVICE_TEST("threads may use one group at once", "[comm][threads]") {
   const Group group(devices);
   const auto work = [&](int value) {
     double total = 0;

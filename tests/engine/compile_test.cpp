@@ -356,7 +356,7 @@ DEVICE_TEST("steps nest, recompute and cross devices", "[compile]") {
   CHECK(step.traces() == 1);
 }
 
-DEVICE_TEST("a replay takes no memory, and threads take turns", "[compile]") {
+DEVICE_TEST("a replay takes no memory, and threads take turns", "[compile][threads]") {
   nn::Linear layer(300, 300);
   layer.to(device);
   optim::AdamW adam(layer.parameters());

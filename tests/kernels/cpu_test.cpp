@@ -25,3 +25,13 @@ TEST_CASE("parallel_for covers its range once, nests, and passes errors on", "[c
   };
   CHECK_ERROR(cpu::parallel_for(100, 1, failing), "from a task");
 }
+
+TEST_CASE("kernels that the pool shares out cover every element once", "[cpu][threads]") {
+  using ferry::testing::holds;
+  const ferry::Tensor x = ferry::ones({384, 256}, {.requires_grad = true});
+  const ferry::Tensor rows = index_select(softmax(x * 2, 1), 0, ferry::arange(384));
+  CHECK(holds(sum(matmul(rows, transpose(x, 0, 1))), {384 * 384}));
+  const ferry::Tensor image = reshape(x, {1, 1, 384, 256});
+  sum(avg_pool2d(conv2d(image, ferry::ones({1, 1, 1, 1})), 2)).backward();
+  CHECK(holds(sum(x.grad(), 0), std::vector(256, 96.0)));
+}

@@ -95,6 +95,22 @@ DEVICE_TEST("a checkpoint that does not load changes nothing", "[checkpoint]") {
     CHECK_ERROR(save_checkpoint(path, {{"model", other.net}, {name, other.adam}}), "a name of its own");
 }
 
+TEST_CASE("names from a file reach a message short, and without control characters", "[checkpoint]") {
+  const TemporaryFolder folder;
+  const std::string path = folder.path + "/run.safetensors", name = "\x1B[2J" + std::string(10'000, 'x');
+  const std::string shown = "?[2J" + std::string(196, 'x') + "...";
+  nn::Linear net(1, 1);
+  std::int64_t steps = 0;
+  const auto load = [&](const std::string& key, const std::string& version, const CheckpointPart& part) {
+    save_safetensors(path, {{key, ones({})}, {"random.seed", ones({})}}, {{"ferry.checkpoint", version}});
+    load_checkpoint(path, {part});
+  };
+  CHECK_ERROR(load("a", name, {"net", net}), shown);
+  CHECK_ERROR(load(name, "1", {"net", net}), shown);
+  CHECK_ERROR(load("net." + name, "1", {"net", net}), shown);
+  CHECK_ERROR(load("steps." + name, "1", {"steps", steps}), shown);
+}
+
 // Every later release must pass this as it stands.
 TEST_CASE("format version 1 loads", "[checkpoint]") {
   const auto whole = [](std::int64_t value) { return full({}, value, {.dtype = i64}); };

@@ -10,8 +10,6 @@ using namespace ferry::testing;
 
 namespace {
 
-bool is_channels_last(const Tensor& x) { return x.to(channels_last).is_same(x) && !x.is_contiguous(); }
-
 /// The definition: one product for each tap, on a shifted view of the input.
 Tensor by_taps(const Tensor& x, const Tensor& weight, int64_t stride, int64_t padding, int64_t dilation) {
   const Tensor padded = permute(pad(x, Shape(4, padding)), {0, 2, 3, 1});

@@ -5,8 +5,8 @@ using namespace ferry::testing;
 
 namespace {
 
-struct Net : nn::Module {
-  Net() { head.weight = first.weight; }
+struct Loadable : nn::Module {
+  Loadable() { head.weight = first.weight; }
 
   nn::Linear first{3, 3}, second{3, 3}, head{3, 3, {.bias = false}};
   nn::Buffer image = rand({1, 2, 2, 2});
@@ -16,8 +16,8 @@ struct Net : nn::Module {
 }  // namespace
 
 DEVICE_TEST("loading keeps each parameter's identity, device, dtype and layout", "[module][files]") {
-  const Net source;
-  Net net;
+  const Loadable source;
+  Loadable net;
   net.to(devices[1]).to(f64).to(channels_last);
   const Tensor weight = net.first.weight;
   const Strides strides = net.image.strides();
@@ -29,10 +29,10 @@ DEVICE_TEST("loading keeps each parameter's identity, device, dtype and layout",
 }
 
 TEST_CASE("a tied weight loads under either name and stays tied", "[module][files]") {
-  const Net source;
-  Net net;
+  const Loadable source;
+  Loadable net;
   for (const char* dropped : {"first.weight", "head.weight"}) {
-    net = Net();
+    net = Loadable();
     StateDict state = source.state_dict();
     state.erase(dropped);
     CHECK(net.load_state_dict(state).missing_keys.empty());
@@ -48,9 +48,9 @@ TEST_CASE("a tied weight loads under either name and stays tied", "[module][file
 }
 
 TEST_CASE("a load reports every key that does not fit, and changes nothing", "[module][files]") {
-  Net net;
+  Loadable net;
   const Tensor before = net.first.weight.clone();
-  StateDict state = Net().state_dict();
+  StateDict state = Loadable().state_dict();
   state.erase("first.bias");
   state["third.bias"] = ones({3});
   state["second.bias"] = ones({1});
@@ -70,7 +70,7 @@ TEST_CASE("a load reports every key that does not fit, and changes nothing", "[m
 }
 
 TEST_CASE("a state may share memory with the module that loads it", "[module][files]") {
-  Net net;
+  Loadable net;
   const Tensor first = net.first.bias.clone(), second = net.second.bias.clone();
   StateDict state = net.state_dict();
   std::swap(state["first.bias"], state["second.bias"]);

@@ -24,7 +24,7 @@ Values take(data::Loader& loader, int batches = -1) {
 
 }  // namespace
 
-DEVICE_TEST("a loader gives every sample once an epoch, with its fields together, on its device", "[loader]") {
+DEVICE_TEST("a loader gives every sample once an epoch, with its fields together, on its device", "[loader][threads]") {
   const Tensor labels = arange(50), images = transpose(expand(labels.to(f32), {300, 50}), 0, 1);
   for (const Device& source : {cpu(), devices[1]}) {
     data::Loader loader({images.to(source), labels}, {.batch_size = 4, .shuffle = true, .seed = 1, .device = device});
@@ -46,7 +46,7 @@ DEVICE_TEST("a loader gives every sample once an epoch, with its fields together
 }
 
 // A checkpoint's position means the same samples in every release.
-TEST_CASE("the order of an epoch is a fixed function of the seed and its number", "[loader]") {
+TEST_CASE("the order of an epoch is a fixed function of the seed and its number", "[loader][threads]") {
   for (const int prefetch : {0, 2}) {
     data::Loader loader({arange(8)}, {.batch_size = 3 + prefetch, .shuffle = true, .seed = 1, .prefetch = prefetch});
     CHECK(take(loader) == Values{1, 3, 5, 7, 0, 4, 6, 2});
@@ -59,7 +59,7 @@ TEST_CASE("the order of an epoch is a fixed function of the seed and its number"
   CHECK(take(plain) == Values{0, 1, 2, 3, 4, 5});
 }
 
-TEST_CASE("a loader goes on from its position, with the same augmentation", "[loader]") {
+TEST_CASE("a loader goes on from its position, with the same augmentation", "[loader][threads]") {
   const data::Dataset noisy{10, [](std::int64_t index) { return data::Sample{index + rand({})}; }};
   const Generator untouched = default_generator();
   for (int done = 1; done <= 4; ++done) {
@@ -80,7 +80,7 @@ TEST_CASE("a loader goes on from its position, with the same augmentation", "[lo
   CHECK_ERROR(shorter.load_state_dict(data::Loader(noisy).state_dict()), "10 samples", "has 9");
 }
 
-DEVICE_TEST("a collate function makes batches of any size", "[loader]") {
+DEVICE_TEST("a collate function makes batches of any size", "[loader][threads]") {
   data::Loader loader({.size = 12,
                        .get = [](std::int64_t i) { return data::Sample{full({i * i * 100}, i)}; },
                        .collate = [](const auto& samples) { return data::Batch{samples[0][0]}; }},
@@ -90,7 +90,7 @@ DEVICE_TEST("a collate function makes batches of any size", "[loader]") {
   for (int i = 0; i < 12; ++i) CHECK(holds(batches.at(i), Values(i * i * 100, i), 0));
 }
 
-TEST_CASE("a loader works ahead on its own thread, but not far, and stops when it is dropped", "[loader]") {
+TEST_CASE("a loader works ahead on its own thread, but not far, and stops when it is dropped", "[loader][threads]") {
   std::atomic<int> calls{0};
   {
     const auto get = [&](std::int64_t /*index*/) {
@@ -104,7 +104,7 @@ TEST_CASE("a loader works ahead on its own thread, but not far, and stops when i
   CHECK(calls == 4);
 }
 
-TEST_CASE("a data set's exception comes out at its batch, which the next loop tries again", "[loader]") {
+TEST_CASE("a data set's exception comes out at its batch, which the next loop tries again", "[loader][threads]") {
   std::atomic<bool> broken{true};
   const auto get = [&](std::int64_t index) {
     if (index == 5 && broken) throw std::out_of_range("unreadable");

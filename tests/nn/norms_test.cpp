@@ -5,8 +5,6 @@ using namespace ferry::testing;
 
 namespace {
 
-bool is_channels_last(const Tensor& x) { return x.to(channels_last).is_same(x); }
-
 std::vector<std::string> keys(const nn::Module& module) {
   std::vector<std::string> names;
   for (const auto& entry : module.state_dict()) names.push_back(entry.first);

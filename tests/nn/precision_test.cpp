@@ -24,7 +24,7 @@ DEVICE_TEST("autocast lowers products, and leaves weights and gradients in f32",
   CHECK(autocast_dtype() == bf16);
 }
 
-TEST_CASE("the precision scopes belong to their thread", "[precision]") {
+TEST_CASE("the precision scopes belong to their thread", "[precision][threads]") {
   {
     const Autocast autocast(f16);
     const Deterministic deterministic;

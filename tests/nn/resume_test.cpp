@@ -19,7 +19,7 @@ namespace {
 constexpr std::int64_t kSteps = 40;
 
 /// Trains to the end from the checkpoint at `path`, if there is one, and saves there after each step.
-void train(
+void train_to_end(
     const std::string& path, const Device& device, const std::function<void()>& before_save = [] {}) {
   using namespace nn;
   const Deterministic repeatable;
@@ -75,7 +75,7 @@ TEST_CASE("train until killed", "[.]") {
   std::getline(words >> device >> death.signal >> death.save >> death.amount >> std::ws, path);
 
   std::jthread killer;
-  train(path, Device(device), [&] {
+  train_to_end(path, Device(device), [&] {
     if (--death.save != 0) return;
     if (death.signal == SIGKILL) {
       killer = std::jthread([&] {
@@ -94,7 +94,7 @@ TEST_CASE("train until killed", "[.]") {
 DEVICE_TEST("a run that is killed again and again ends with the bits of an unbroken one", "[checkpoint]") {
   const TemporaryFolder folder;
   const std::string unbroken = folder.path + "/unbroken", broken = folder.path + "/broken";
-  train(unbroken, device);
+  train_to_end(unbroken, device);
 
   const auto size = static_cast<int>(fs::file_size(unbroken));
   for (const Death& death : {Death{SIGXFSZ, 1, 100}, Death{SIGKILL, 3, 0}, Death{SIGXFSZ, 6, size / 2},
@@ -103,7 +103,7 @@ DEVICE_TEST("a run that is killed again and again ends with the bits of an unbro
   }
   CHECK(std::distance(fs::directory_iterator(folder.path), {}) >= 5);  // both runs, and three saves that were cut
   CHECK(load_safetensors(broken).at("schedule.last_epoch").item() >= 15);
-  train(broken, device);
+  train_to_end(broken, device);
 
   const StateDict got = load_safetensors(broken);
   for (const auto& [key, wanted] : load_safetensors(unbroken)) {

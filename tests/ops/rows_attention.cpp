@@ -8,7 +8,7 @@ namespace {
 Input unit(const Shape& shape) { return real(shape, -1, 1); }
 
 // Each row's first sample has a shape that flash attention takes.
-const AddRows kRows({
+const AddRows kAttentionRows({
     {"scaled_dot_product_attention",
      OP(scaled_dot_product_attention(x[0], x[1], x[2])),
      "F.scaled_dot_product_attention(a, b, c)",

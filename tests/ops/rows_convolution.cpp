@@ -8,7 +8,7 @@ namespace {
 /// Small values, so that a sum of products stays near 1 as the tolerances assume.
 Input small(const Shape& shape) { return real(shape, -0.5, 0.5); }
 
-const AddRows kRows({
+const AddRows kConvolutionRows({
     {"conv1d",
      OP(conv1d(x[0], x[1], x[2], {.stride = 2, .padding = 2, .dilation = 2, .groups = 2})),
      "F.conv1d(a, b, c, stride=2, padding=2, dilation=2, groups=2)",

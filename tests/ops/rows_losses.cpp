@@ -19,7 +19,7 @@ std::function<List(const List&)> each_reduction(Tensor (*loss)(const List&, Redu
 Input weights(const Shape& shape) { return constant(positive(shape)); }
 Input shares(const Shape& shape) { return real(shape, 0.1, 0.9); }
 
-const AddRows kRows({
+const AddRows kLossesRows({
     {PLAIN_LOSS(mse_loss), {{real({2, 4}), real({2, 4})}, {real({}), real({})}}},
     {PLAIN_LOSS(l1_loss), {{real({2, 4}), real({2, 4})}}, {{given({2}, {1, 2}), given({2}, {1, 3})}}},
     {LOSS(huber_loss, "", ", delta=0.75", {.reduction = r, .delta = 0.75}),

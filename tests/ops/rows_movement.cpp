@@ -7,7 +7,7 @@ Row moving(const std::string& name, const std::function<List(const List&)>& run,
   return {name, run, torch, {{real({2, 3, 2})}}, {}, true};
 }
 
-const AddRows kRows({
+const AddRows kMovementRows({
     moving("reshape",
            OP(reshape(x[0], {-1, 4}), reshape(transpose(x[0], 0, 1), {3, 4}), reshape(slice(x[0], 2, 1), {6})),
            "(a.reshape(-1, 4), a.transpose(0, 1).reshape(3, 4), a[:, :, 1:].reshape(6))"),

@@ -15,7 +15,7 @@ Sample per_channel(const Shape& shape) {
 
 Sample with_affine(const Shape& shape, int dim) { return {real(shape), real({shape[dim]}), real({shape[dim]})}; }
 
-const AddRows kRows({
+const AddRows kNormsRows({
     {"batch_norm training",
      OP(batch_norm(x[0], {}, {}, x[1], x[2], {.training = true}),
         batch_norm(x[0].to(channels_last), {}, {}, {}, {}, {.training = true, .eps = 0.1})),

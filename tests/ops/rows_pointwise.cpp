@@ -41,7 +41,7 @@ Run in_place(const std::function<void(const Tensor&, const Tensor&)>& change) {
 #define UNARY(name, ...) unary(#name, OP(name(x[0])), "torch." #name "(a)" __VA_OPT__(, ) __VA_ARGS__)
 #define BINARY(name, ...) binary(#name, OP(name(x[0], x[1])), "torch." #name "(a, b)" __VA_OPT__(, ) __VA_ARGS__)
 
-const AddRows kRows({
+const AddRows kPointwiseRows({
     BINARY(add),
     BINARY(sub),
     BINARY(mul),

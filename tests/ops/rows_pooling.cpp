@@ -19,7 +19,7 @@ const std::vector<Sample> kImages{{real({1, 2, 5, 4})}};
 const std::vector<Sample> kLargerImages{{real({2, 8, 9, 11})}, {real({0, 2, 5, 4})}};
 const std::vector<Sample> kSequences{{real({2, 2, 7})}, {real({2, 5})}};
 
-const AddRows kRows({
+const AddRows kPoolingRows({
     {"max_pool2d",
      in_both_layouts(OP(max_pool2d(x[0], 2), max_pool2d(x[0], 3, {.stride = 2, .padding = 1, .ceil_mode = true}),
                         max_pool2d(x[0], {2, 3}, {.stride = {3, 1}, .padding = 1, .dilation = {3, 2}}))),

@@ -47,7 +47,7 @@ std::string packed(const std::string& function, const std::string& initial) {
          "(U.pack_padded_sequence(a, b.cpu(), True, False)))(torch.nn.utils.rnn)";
 }
 
-const AddRows kRows({
+const AddRows kRecurrentRows({
     {"LSTM",
      OP(all_of(layer_from<nn::LSTM>(x, {})(x[0], {x[1], x[2]}))),
      "list(torch.lstm(a, (b, c), [d, e, f, g], True, 1, 0.0, True, False, False))",

@@ -12,7 +12,7 @@ const Sample kTies{given({2, 1, 3}, {1, 1, -1, -1, 1, 0})};
 const Sample kNotFinite{given({2, 1, 3}, {1, kInf, -kInf, 2, kNan, -kInf})};
 const Sample kEmpty{real({2, 0, 3})};
 
-const AddRows kRows({
+const AddRows kReductionRows({
     {REDUCTION(sum, "torch.sum"), {{real({2, 3, 4})}}, {kEmpty, kNotFinite, {real({33, 5, 68}, -0.1, 0.1)}}, true},
     {REDUCTION(mean, "torch.mean"), {{real({2, 3, 4})}}, {kEmpty, {real({33, 5, 67})}}},
     {REDUCTION(min, "torch.amin"), {{real({2, 3, 4})}}, {kTies, {real({33, 5, 67})}}, true},

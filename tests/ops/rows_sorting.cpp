@@ -7,7 +7,7 @@ List both(const Sorted& sorted) { return {sorted.values, sorted.indices}; }
 
 const Input kAwkward = given({2, 5}, {1, kNan, -kInf, 1, kNan, 0, -0.0, kInf, 0, -1});
 
-const AddRows kRows({
+const AddRows kSortingRows({
     {"sort",
      OP(both(sort(x[0]))),
      "list(torch.sort(a, dim=-1, stable=True))",

@@ -57,7 +57,7 @@ const std::vector<OptimizerRow> kOptimizers{
     {kPlain, {}, {OF_P(clip_grad_value_(p, 0.5)), "nn.utils.clip_grad_value_(p, 0.5)"}},
 };
 
-constexpr int kSteps = 12;
+constexpr int kUpdates = 12;
 
 void record_steps(Record& record, const OptimizerRow& row, const Options& options) {
   manual_seed(2);
@@ -66,7 +66,7 @@ void record_steps(Record& record, const OptimizerRow& row, const Options& option
   Optimizer optimizer = row.optimizer.run(parameters);
   std::optional<LRScheduler> schedule;
   if (row.schedule.run) schedule = row.schedule.run(optimizer);
-  for (int step = 0; step < kSteps; ++step) {
+  for (int step = 0; step < kUpdates; ++step) {
     optimizer.zero_grad();
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       if (i == 1 && step % 4 == 0) continue;  // it then has no gradient, and its step count falls behind
@@ -89,7 +89,7 @@ TEST_CASE("record optimizers", "[.]") {
     for (const DType dtype : {f64, f32}) {
       Record{{{"name", row.optimizer.torch + ' ' + row.schedule.torch + row.clip.torch},
               {"dtype", std::string(to_string(dtype))},
-              {"steps", std::to_string(kSteps)},
+              {"steps", std::to_string(kUpdates)},
               {"optimizer", row.optimizer.torch},
               {"schedule", row.schedule.torch},
               {"clip", row.clip.torch}}}

@@ -6,13 +6,14 @@ target_sources(ferry_tests PRIVATE ${recorders})
 find_program(FERRY_PEER_PYTHON NAMES ${PROJECT_SOURCE_DIR}/.deps/peer/bin/python python3
              DOC "A Python with torch, torchvision, safetensors and numpy, for the comparison with PyTorch")
 
-# Runs a script of this folder on the CPU and on the GPU. Without Python, PyTorch or a GPU it is reported as skipped.
-function(ferry_add_comparison name script)
+# Runs a script of this folder on the CPU and on the GPU. Without Python, PyTorch, a GPU or the `needed` path it is
+# reported as skipped.
+function(ferry_add_comparison name needed script)
   foreach(device cpu cuda)
     string(REPLACE cuda gpu test ${device}.pytorch.${name})
     if(FERRY_PEER_PYTHON)
-      add_test(NAME ${test} COMMAND ${FERRY_PEER_PYTHON} -B ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${script} ${ARGN}
-                                    --device ${device})
+      add_test(NAME ${test} COMMAND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/launch ${device} ${needed} ${FERRY_PEER_PYTHON}
+                                    -B ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${script} ${ARGN})
     else()
       add_test(NAME ${test} COMMAND sh -c "echo there is no Python; exit 4")
     endif()
@@ -20,14 +21,15 @@ function(ferry_add_comparison name script)
   endforeach()
 endfunction()
 
-ferry_add_comparison(library compare.py $<TARGET_FILE:ferry_tests>)
+ferry_add_comparison(library $<TARGET_FILE:ferry_tests> compare.py $<TARGET_FILE:ferry_tests>)
 
 set(FERRY_PUBLISHED_MODELS ${PROJECT_SOURCE_DIR}/.deps/models CACHE PATH "Downloads of GPT-2 and timm's ResNets")
-ferry_add_comparison(resnet resnet.py $<TARGET_FILE:ferry_tests> ${FERRY_PUBLISHED_MODELS})
+ferry_add_comparison(resnet ${FERRY_PUBLISHED_MODELS} resnet.py $<TARGET_FILE:ferry_tests> ${FERRY_PUBLISHED_MODELS})
 
 if(TARGET ferry_examples_gpt2)
   add_executable(gpt2_logits ${CMAKE_CURRENT_LIST_DIR}/gpt2_logits.cpp)
   ferry_own_target(gpt2_logits)
+  target_compile_options(gpt2_logits PRIVATE -O0)
   target_link_libraries(gpt2_logits PRIVATE ferry_examples_gpt2)
-  ferry_add_comparison(gpt2 gpt2.py $<TARGET_FILE:gpt2_logits> ${FERRY_PUBLISHED_MODELS}/gpt2)
+  ferry_add_comparison(gpt2 ${FERRY_PUBLISHED_MODELS} gpt2.py $<TARGET_FILE:gpt2_logits> ${FERRY_PUBLISHED_MODELS}/gpt2)
 endif()

@@ -38,6 +38,8 @@ Verdict matches(const Tensor& got, const Tensor& wanted, double tolerance = 1e-6
 /// Whether `call` throws a ferry::Error whose message has all of `words`.
 Verdict refuses(const std::function<void()>& call, const std::vector<std::string>& words);
 
+inline bool is_channels_last(const Tensor& x) { return x.to(channels_last).is_same(x) && !x.is_contiguous(); }
+
 /// A folder that is removed at the end of the scope.
 struct TemporaryFolder {
   TemporaryFolder();

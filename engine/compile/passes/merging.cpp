@@ -74,26 +74,31 @@ class Sweep {
     return positions;
   }
 
+  /// Adds a step to the set of this search.
+  void mark(int step) {
+    for (const int block : touches_[step].reads) read_in_[block] = search_;
+    for (const int block : touches_[step].writes) written_in_[block] = search_;
+  }
+
+  bool conflicts_with_marked(int step) const {
+    const auto is_written = [&](int block) { return written_in_[block] == search_; };
+    const auto is_used = [&](int block) { return is_written(block) || read_in_[block] == search_; };
+    const Touches& touches = touches_[step];
+    return std::any_of(touches.writes.begin(), touches.writes.end(), is_used) ||
+           std::any_of(touches.reads.begin(), touches.reads.end(), is_written);
+  }
+
   /// The steps between the two that `later` waits for, in order; or nothing, if one of them waits for `earlier`.
   std::optional<std::vector<int>> needed_between(int earlier, int later) {
     ++search_;
-    const auto mark = [&](const Touches& touches) {
-      for (const int block : touches.reads) read_in_[block] = search_;
-      for (const int block : touches.writes) written_in_[block] = search_;
-    };
-    const auto is_written = [&](int block) { return written_in_[block] == search_; };
-    const auto is_used = [&](int block) { return is_written(block) || read_in_[block] == search_; };
-    mark(touches_[later]);
+    mark(later);
     std::vector<int> needed;
     for (int at = position_[later] - 1; at > position_[earlier]; --at) {
-      const Touches& touches = touches_[order_[at]];
-      if (std::none_of(touches.writes.begin(), touches.writes.end(), is_used) &&
-          std::none_of(touches.reads.begin(), touches.reads.end(), is_written)) {
-        continue;
-      }
-      if (touches.conflicts(touches_[earlier])) return std::nullopt;
-      mark(touches);
-      needed.push_back(order_[at]);
+      const int step = order_[at];
+      if (!conflicts_with_marked(step)) continue;
+      if (touches_[step].conflicts(touches_[earlier])) return std::nullopt;
+      mark(step);
+      needed.push_back(step);
     }
     std::reverse(needed.begin(), needed.end());
     return needed;
@@ -123,13 +128,14 @@ class Sweep {
     const auto is_slight = [&](int step) { return steps_[step].bytes() <= kSlight; };
     const bool pulls = std::ssize(needed) <= kOverlap && std::all_of(needed.begin(), needed.end(), is_slight);
     const int wait_until = pulls ? first : position_[needed.back()];
-    std::vector<int> before, after{later}, held_up{earlier};
+    std::vector<int> before, after{later};
+    ++search_;
+    mark(earlier);  // and then all that it holds up
     auto next_needed = needed.begin();
     for (int at = first + 1; at < last; ++at) {
       const int step = order_[at];
-      const auto holds_it_up = [&](int other) { return touches_[other].conflicts(touches_[step]); };
-      const bool stays = at < wait_until && std::none_of(held_up.begin(), held_up.end(), holds_it_up);
-      if (at < wait_until && !stays) held_up.push_back(step);
+      const bool stays = at < wait_until && !conflicts_with_marked(step);
+      if (at < wait_until && !stays) mark(step);
       const bool is_needed = next_needed != needed.end() && *next_needed == step;
       next_needed += is_needed ? 1 : 0;
       (stays || is_needed ? before : after).push_back(step);
