@@ -50,9 +50,9 @@ function(ferry_unite_folders target)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endfunction()
 
-# These files use different namespaces that each have a `cpu` and a `cuda`.
-ferry_glob(apart kernels/*.cpp)
-set_source_files_properties(${apart} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The CUDA kernels each have their own kThreads and Plan, and the kernels' tests their own meaning of `cpu` and `cuda`.
+ferry_glob(apart kernels/*.cpp ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cpp)
+set_source_files_properties(${apart} TARGET_DIRECTORY ferry_objects ferry_tests PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 set(FERRY_UNITE "" CACHE STRING "The targets to compile a folder at a time, which is quicker for a whole build")
 foreach(target IN LISTS FERRY_UNITE)

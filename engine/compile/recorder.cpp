@@ -226,7 +226,9 @@ class Recorder final : public Trace {
       const std::shared_ptr<Node> node = state.use.node.lock();
       if (node != nullptr && state.found) node->leaf->grad = *std::exchange(state.found, std::nullopt);
     }
-    for (const auto& [address, state] : std::exchange(flags_, {})) *state.flag = state.found;
+    for (const auto& [address, state] : std::exchange(flags_, {})) {
+      if (state.written) *state.flag = state.found;  // other threads may be reading one that the step only read
+    }
     for (const GeneratorState& state : std::exchange(generators_, {})) {
       if (state.is_alive()) *state.generator = {state.seed, state.counter};
     }

@@ -14,22 +14,22 @@ namespace {
 using namespace files;
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr std::uint64_t kLongestHeader = 1 << 20;
-constexpr DTypeName kDTypes[] = {{boolean, "b1"}, {u8, "u1"},  {i32, "i4"}, {i64, "i8"},
-                                 {f16, "f2"},     {f32, "f4"}, {f64, "f8"}};
+constexpr std::uint64_t kLongestNpyHeader = 1 << 20;
+constexpr DTypeName kTypeCodes[] = {{boolean, "b1"}, {u8, "u1"},  {i32, "i4"}, {i64, "i8"},
+                                    {f16, "f2"},     {f32, "f4"}, {f64, "f8"}};
 
-struct Header {
+struct NpyHeader {
   std::string descr;
   bool fortran_order = false;
   Shape shape;
 };
 
 /// Reads the few Python literals that a header is made of.
-class HeaderParser {
+class LiteralParser {
  public:
-  HeaderParser(const File& file, std::string_view text) : file_(file), rest_(text) {}
+  LiteralParser(const File& file, std::string_view text) : file_(file), rest_(text) {}
 
-  Header parse() {
+  NpyHeader parse() {
     std::optional<std::string> descr;
     std::optional<bool> fortran_order;
     std::optional<Shape> shape;
@@ -117,15 +117,16 @@ bool takes_magic(Reader& file) {
   return file.remaining() >= kMagic.size() && file.read_text(kMagic.size(), "the magic string") == kMagic;
 }
 
-Header read_header(Reader& file) {
+NpyHeader read_npy_header(Reader& file) {
   if (!takes_magic(file)) file.refuse("it is not an npy file; if it is an npz archive, unzip it first");
   const std::uint64_t major = file.read_number(1, "the version"), minor = file.read_number(1, "the version");
   if (major < 1 || major > 3 || minor != 0) {
     file.refuse("it has version ", major, '.', minor, " of the format; save it as version 1.0, 2.0 or 3.0");
   }
   const std::uint64_t length = file.read_number(major == 1 ? 2 : 4, "the length of the header");
-  if (length > kLongestHeader) file.refuse("the header claims ", length, " bytes and the limit is ", kLongestHeader);
-  return HeaderParser(file, file.read_text(length, "the header")).parse();
+  if (length > kLongestNpyHeader)
+    file.refuse("the header claims ", length, " bytes and the limit is ", kLongestNpyHeader);
+  return LiteralParser(file, file.read_text(length, "the header")).parse();
 }
 
 /// NumPy's everyday name for a type code, where there is one: " (int16)" for "i2".
@@ -151,7 +152,7 @@ Layout column_major(const Shape& shape) {
 void save_npy(const std::string& path, const Tensor& tensor) {
   check_defined("save_npy", tensor);
   AtomicWriter file("save_npy", path);
-  const std::optional<std::string_view> code = name_of(kDTypes, tensor.dtype());
+  const std::optional<std::string_view> code = name_of(kTypeCodes, tensor.dtype());
   if (!code)
     file.refuse("NumPy has no ", tensor.dtype(), "; convert the tensor with .to(f32), or use save_safetensors");
   checked_bytes(file, tensor.shape(), tensor.dtype());
@@ -173,9 +174,9 @@ void save_npy(const std::string& path, const Tensor& tensor) {
 
 Tensor load_npy(const std::string& path) {
   Reader file("load_npy", path);
-  const Header header = read_header(file);
+  const NpyHeader header = read_npy_header(file);
   const std::string code = header.descr.substr(header.descr.find_first_of("<>|=") == 0 ? 1 : 0);
-  const std::optional<DType> dtype = dtype_named(kDTypes, code);
+  const std::optional<DType> dtype = dtype_named(kTypeCodes, code);
   if (!dtype) {
     file.refuse("it has the dtype ", excerpt(header.descr), spelled_out(code),
                 ", which ferry lacks; convert it to bool, uint8, int32, int64, float16, float32 or float64");

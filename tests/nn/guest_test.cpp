@@ -19,7 +19,7 @@ struct Mixed : nn::Module {
   nn::Conv1d conv{8, 8, 3, {.padding = 1}};
   nn::BatchNorm1d norm{8};
   nn::GRU memory{8, 8, {.batch_first = true}};
-  nn::LayerNorm last{{8}};
+  nn::LayerNorm last{8};
   nn::Linear head{8, 12};
   bool brief = false;
   FERRY_MEMBERS(table, conv, norm, memory, last, head)
