@@ -6,7 +6,7 @@
 #include "tests/support/testing.h"
 
 TEST_CASE("the fuzzers' seeds load, and changed ones load or are refused", "[files][fuzz]") {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test must repeat
   for (const ferry::fuzz::Reader& reader : ferry::fuzz::readers()) {
     CAPTURE(reader.name);
     const std::vector<std::string> seeds = reader.seeds();

@@ -149,7 +149,8 @@ TEST_CASE("every public op has a row in the op table", "[ops]") {
   }
   REQUIRE(ops.size() > 100);
   for (const Row& row : op_table()) ops.erase(row.name.substr(0, row.name.find(' ')));
-  CHECK(ops == std::set<std::string>());
+  CAPTURE(ops);
+  CHECK(ops.empty());
 }
 
 }  // namespace ferry::testing
