@@ -59,3 +59,22 @@ TEST_CASE("strict mode catches what real GPUs would refuse", "[streams][gpu]") {
   const kernels::cuda::Current other(cuda_stream(backend_of(devices[0]).compute()).gpu());
   CHECK_ERROR(stream.handle(), "strict mode", "not the current one");
 }
+
+TEST_CASE("the host's current context is left as it was", "[streams][guest][gpu]") {
+  using kernels::cuda::driver;
+  const Device device = gpu_devices()[0];
+  // These keep their signatures in every release of the driver.
+  const auto create = driver().library.get<CUresult (*)(CUcontext*, unsigned, CUdevice)>("cuCtxCreate_v2");
+  const auto destroy = driver().library.get<CUresult (*)(CUcontext)>("cuCtxDestroy_v2");
+  CUcontext hosts = nullptr, after = nullptr;
+  REQUIRE(create(&hosts, 0, 0) == CUDA_SUCCESS);
+  {
+    const Tensor w = ones({8, 8, 1, 1}, {.device = device, .requires_grad = true});
+    const auto step = compile([&] { return grad(sum(conv2d(w, w)) + sum(matmul(flatten(w, 1), flatten(w, 1))), w); });
+    for (int call = 0; call < 3; ++call) CHECK(matches(step(), full(w.shape(), 32)));
+  }
+  empty_cache(device);
+  CHECK(driver().cuCtxGetCurrent(&after) == CUDA_SUCCESS);
+  CHECK(after == hosts);
+  destroy(hosts);
+}
