@@ -22,7 +22,7 @@ enum class Gives { nothing, tensor, list, optimizer };
 struct Row {
   const char* name;
 
-  /// "x, dims=, keepdim=false". After an `=` with nothing behind it, the default is the type's own. An options struct
+  /// "x, dim=, keepdim=false". After an `=` with nothing behind it, the default is the type's own. An options struct
   /// and a generator are left out: the first adds its fields, and the second is the thread's default.
   const char* parameters;
 

@@ -1,4 +1,5 @@
 # Gives ferry::static, ferry::shared, and ferry::ferry, which is the one that BUILD_SHARED_LIBS asks for.
+enable_language(CXX) # a project in C links the static library with the C++ runtime
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/ferry-targets.cmake)

@@ -59,25 +59,29 @@ std::string describe(const Device& device) {
 
 void synchronize(const Device& device) {
   refuse_in_trace("synchronize", "wait for a device; do that after the call");
-  if (const Mesh* mesh = Mesh::of(device)) {
-    for (const Device& member : mesh->devices) synchronize(member);
-    return;
-  }
-  kernels::Backend& backend = backend_of(device);
-  backend.communication().synchronize();
-  backend.compute().synchronize();
-  if constexpr (kernels::kCudaBuilt) {
-    if (device.is_cuda()) kernels::release_dismissed();
+  for (const Device& member : members_of(device)) {
+    kernels::Backend& backend = backend_of(member);
+    backend.communication().synchronize();
+    backend.compute().synchronize();
+    if constexpr (kernels::kCudaBuilt) {
+      if (member.is_cuda()) kernels::release_dismissed();
+    }
   }
 }
 
 MemoryStats memory_stats(const Device& device) {
+  if (device.is_group())
+    fail("memory_stats", "one device is needed, and ", device, " was given; ask each of its devices()");
   kernels::Backend& backend = backend_of(device);
   return {backend.memory().live(), backend.memory().peak(), backend.reserved_bytes()};
 }
 
-void reset_peak_memory(const Device& device) { backend_of(device).memory().reset_peak(); }
+void reset_peak_memory(const Device& device) {
+  for (const Device& member : members_of(device)) backend_of(member).memory().reset_peak();
+}
 
-void empty_cache(const Device& device) { backend_of(device).release_cache(); }
+void empty_cache(const Device& device) {
+  for (const Device& member : members_of(device)) backend_of(member).release_cache();
+}
 
 }  // namespace ferry

@@ -19,13 +19,11 @@ void set_num_threads(int count) {
 int get_num_threads() { return kernels::cpu::thread_count(); }
 
 void set_memory_limit(const Device& device, std::optional<std::size_t> bytes) {
-  if (const Mesh* mesh = Mesh::of(device)) {
-    for (const Device& member : mesh->devices) set_memory_limit(member, bytes);
-    return;
+  for (const Device& member : members_of(device)) {
+    kernels::Backend& backend = backend_of(member);
+    backend.memory().set_limit(bytes.value_or(std::numeric_limits<std::size_t>::max()));
+    if (backend.reserved_bytes() > backend.memory().limit()) backend.release_cache();
   }
-  kernels::Backend& backend = backend_of(device);
-  backend.memory().set_limit(bytes.value_or(std::numeric_limits<std::size_t>::max()));
-  if (backend.reserved_bytes() > backend.memory().limit()) backend.release_cache();
 }
 
 }  // namespace ferry

@@ -169,9 +169,9 @@ Tensors pieces_of(const Tensor& x) {
   return mesh == nullptr ? Tensors{x} : mesh->pieces_as(x, distribution_of(x));
 }
 
-Tensor with_pieces(const Tensor& model, Tensors pieces) {
-  if (mesh_of(model) == nullptr) return pieces.front().detach();
-  return assemble(impl(model).layout.packed(), model.device(), distribution_of(model), std::move(pieces));
+std::vector<Device> members_of(const Device& device) {
+  const Mesh* mesh = Mesh::of(device);
+  return mesh == nullptr ? std::vector{device} : mesh->devices;
 }
 
 Tensor placed_like(const Tensor& x, const Tensor& model) {

@@ -128,8 +128,8 @@ Distribution distribution_of(const Tensor& x);
 /// Views of the memory that this process holds of `x`. If that cannot be located, they are gathered copies.
 Tensors pieces_of(const Tensor& x);
 
-/// A tensor without history, with the shape, device and distribution of `model` and the memory of `pieces`.
-Tensor with_pieces(const Tensor& model, Tensors pieces);
+/// This process's devices of a group, or else the device itself.
+std::vector<Device> members_of(const Device& device);
 
 /// `x` on the device of `model`, and split or replicated as that is. Differentiable.
 Tensor placed_like(const Tensor& x, const Tensor& model);

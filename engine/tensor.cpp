@@ -23,6 +23,15 @@ std::int64_t Tensor::size(std::int64_t dim) const {
   return shape()[wrap_dim("size", dim, this->dim())];
 }
 
+std::size_t Tensor::count_to_read(DType as) const {
+  const auto count = static_cast<std::size_t>(numel());
+  if (count > backend_of(cpu()).memory().capacity() / itemsize(as)) {
+    throw OutOfMemory(
+        concat("to_vector: shape ", shape(), " as ", as, " is more than the host's memory; read a slice"));
+  }
+  return count;
+}
+
 void Tensor::read(void* to, DType as) const {
   refuse_host_read("to_vector");
   const NoGrad no_grad;

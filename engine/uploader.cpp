@@ -1,19 +1,13 @@
 #include "engine/uploader.h"
 
-#include "engine/tape.h"
+#include "engine/ops/transfer.h"
 
 namespace ferry {
 namespace {
 
-struct Upload final : Op {
-  Upload(kernels::PinnedRing& ring, const Device& target) : ring(ring), target(target) {}
+struct Upload final : Transfer {
+  Upload(kernels::PinnedRing& ring, const Device& target) : Transfer(target), ring(ring) {}
   kernels::PinnedRing& ring;  // only `run` uses it, so the tape may outlive it
-  Device target;
-
-  std::string_view name() const override { return "to"; }
-  OpClass op_class() const override { return OpClass::transfer; }
-  Specs infer(Inputs in) const override { return {{impl(in[0]).layout.packed(), in[0].dtype(), target}}; }
-  Tensors backward(const Backward& pass) const override { return {pass.grad().to(pass.input_port().device)}; }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     auto& side = static_cast<kernels::CudaStream&>(stream.backend().communication());

@@ -35,6 +35,7 @@ class MemoryCounter {
   void set_capacity(std::size_t bytes) { limit_ = capacity_ = bytes; }
   void set_limit(std::size_t bytes) { limit_ = std::min(bytes, capacity_); }
   std::size_t limit() const { return limit_.load(std::memory_order_relaxed); }
+  std::size_t capacity() const { return capacity_; }
   bool is_capped() const { return limit() < capacity_; }
 
   /// Refuses the `count`th request from now, so that each of a step's can be tried; 0 for none. Returns how many

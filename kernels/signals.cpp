@@ -2,25 +2,32 @@
 
 #include <pthread.h>
 
+#include <array>
+#include <mutex>
+
 namespace ferry::kernels {
 namespace {
 
-/// Those that MPI and its network libraries take over.
-constexpr std::array kTaken{SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGINT, SIGTERM, SIGHUP};
+/// Those that NVRTC, MPI and its network libraries take over.
+constexpr std::array kTaken{SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGINT, SIGTERM, SIGHUP, SIGXFSZ};
+
+std::mutex scopes_mutex;
+int open_scopes = 0;
+std::array<struct sigaction, kTaken.size()> hosts_actions;
 
 }  // namespace
 
 SignalHandlers::SignalHandlers() {
-  static_assert(kTaken.size() == std::tuple_size_v<decltype(before_)>);
-  for (std::size_t i = 0; i < kTaken.size(); ++i) sigaction(kTaken[i], nullptr, &before_[i]);
+  const std::lock_guard lock(scopes_mutex);
+  if (open_scopes++ > 0) return;
+  for (std::size_t i = 0; i < kTaken.size(); ++i) sigaction(kTaken[i], nullptr, &hosts_actions[i]);
 }
 
 SignalHandlers::~SignalHandlers() {
-  for (std::size_t i = 0; i < kTaken.size(); ++i) {
-    struct sigaction now {};
-    sigaction(kTaken[i], nullptr, &now);
-    if (now.sa_handler != before_[i].sa_handler) sigaction(kTaken[i], &before_[i], nullptr);
-  }
+  const std::lock_guard lock(scopes_mutex);
+  if (--open_scopes > 0) return;
+  // Even one that looks the same: NVRTC puts a handler back without its flags and mask.
+  for (std::size_t i = 0; i < kTaken.size(); ++i) sigaction(kTaken[i], &hosts_actions[i], nullptr);
 }
 
 SignalsBlocked::SignalsBlocked() {

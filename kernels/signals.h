@@ -1,7 +1,6 @@
 // Signals belong to the host program.
 #pragma once
 
-#include <array>
 #include <csignal>
 #include <thread>
 #include <utility>
@@ -9,15 +8,13 @@
 namespace ferry::kernels {
 
 /// Puts the process's signal handlers back at the end of the scope, where a vendor's library has changed them.
+/// Of scopes that overlap, on any threads, the last to end does so.
 class SignalHandlers {
  public:
   SignalHandlers();
   SignalHandlers(const SignalHandlers&) = delete;
   SignalHandlers& operator=(const SignalHandlers&) = delete;
   ~SignalHandlers();
-
- private:
-  std::array<struct sigaction, 8> before_{};
 };
 
 /// In its scope the calling thread, and for good the threads that it starts, take no signal but those of their own

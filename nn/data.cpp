@@ -12,9 +12,9 @@
 
 #include "comm/agreement.h"
 #include "comm/sharding/mesh.h"
+#include "engine/prefetcher.h"
 #include "engine/trace.h"
 #include "engine/uploader.h"
-#include "nn/prefetcher.h"
 #include "nn/training_support.h"
 
 namespace ferry::data {

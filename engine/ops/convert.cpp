@@ -1,42 +1,31 @@
 // The same values in another dtype, layout or device.
 #include "engine/formula.h"
+#include "engine/ops/transfer.h"
 #include "engine/sharded.h"
-#include "engine/tape.h"
 
 namespace ferry {
 namespace {
 
-/// Copies a dense tensor to another device. Its backward is the opposite transfer.
-struct Transfer final : Op {
-  explicit Transfer(const Device& target) : target(target) {}
-  Device target;
-
-  std::string_view name() const override { return "to"; }
-  OpClass op_class() const override { return OpClass::transfer; }
-  Specs infer(Inputs in) const override { return {{impl(in[0]).layout.packed(), in[0].dtype(), target}}; }
-  Tensors backward(const Backward& pass) const override { return {pass.grad().to(pass.input_port().device)}; }
-
-  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
-    const auto copy = [&](kernels::Stream& on, kernels::Direction direction) {
-      on.copy_bytes(buffer_of(out[0]).data, buffer_of(in[0]).data, impl(out[0]).storage->bytes(), direction);
-    };
-    Storage& source = *impl(in[0]).storage;
-    if (in[0].device().is_cpu()) {
-      copy(stream, kernels::Direction::from_host);
-      if (source.is_foreign()) stream.synchronize();  // it may be pinned, and is then read after the call returns
-    } else if (target.is_cpu()) {
-      source.await(source.backend().compute(), Use::read);
-      copy(source.backend().compute(), kernels::Direction::to_host);
-    } else {
-      kernels::Stream& side = stream.backend().communication();
-      run_fenced(side, in, out, [&] { copy(side, kernels::Direction::within_devices); });
-    }
-  }
-};
-
 Call copy_of(const char* call, const Tensor& x) { return Formula::identity().bind({x}, call); }
 
 }  // namespace
+
+void Transfer::run(kernels::Stream& stream, Inputs in, Outputs out) const {
+  const auto copy = [&](kernels::Stream& on, kernels::Direction direction) {
+    on.copy_bytes(buffer_of(out[0]).data, buffer_of(in[0]).data, impl(out[0]).storage->bytes(), direction);
+  };
+  Storage& source = *impl(in[0]).storage;
+  if (in[0].device().is_cpu()) {
+    copy(stream, kernels::Direction::from_host);
+    if (source.is_foreign()) stream.synchronize();  // it may be pinned, and is then read after the call returns
+  } else if (target.is_cpu()) {
+    source.await(source.backend().compute(), Use::read);
+    copy(source.backend().compute(), kernels::Direction::to_host);
+  } else {
+    kernels::Stream& side = stream.backend().communication();
+    run_fenced(side, in, out, [&] { copy(side, kernels::Direction::within_devices); });
+  }
+}
 
 Tensor Tensor::to(const Device& device) const {
   check_defined("to", *this);

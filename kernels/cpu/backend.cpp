@@ -60,7 +60,7 @@ class CpuDevice final : public Backend, public CpuStream {
 
   void* allocate(std::size_t bytes) override {
     void* data = memory().allocate(
-        bytes, [&] { return bytes < kSmallestCached ? std::malloc(bytes) : allocate_block(size_class(bytes)); });
+        bytes, [&] { return bytes < kSmallestCached ? allocate_small(bytes) : allocate_block(size_class(bytes)); });
     if (data == nullptr) memory().out_of_memory(concat("cpu:", index_), bytes);
     return data;
   }
@@ -69,8 +69,12 @@ class CpuDevice final : public Backend, public CpuStream {
     memory().remove(bytes);
     if (bytes < kSmallestCached) return std::free(data);
     const std::lock_guard lock(mutex_);
-    cached_.emplace(size_class(bytes), data);
-    cached_bytes_ += size_class(bytes);
+    try {
+      cached_.emplace(size_class(bytes), data);
+      cached_bytes_ += size_class(bytes);
+    } catch (const std::bad_alloc&) {
+      std::free(data);
+    }
   }
 
   void copy_bytes(void* to, const void* from, std::size_t bytes, Direction /*direction*/) override {
@@ -82,6 +86,17 @@ class CpuDevice final : public Backend, public CpuStream {
   void synchronize() override {}
 
  private:
+  /// What the limit leaves for the cache.
+  std::size_t room() { return memory().limit() - std::min(memory().limit(), memory().live()); }
+
+  void* allocate_small(std::size_t bytes) {
+    if (memory().is_capped()) {
+      const std::lock_guard lock(mutex_);
+      trim(room());
+    }
+    return std::malloc(bytes);
+  }
+
   void* allocate_block(std::size_t bytes) {
     const std::lock_guard lock(mutex_);
     // The block freed last is the likeliest to be in the processor's cache.
@@ -89,8 +104,7 @@ class CpuDevice final : public Backend, public CpuStream {
       cached_bytes_ -= bytes;
       return cached_.extract(std::prev(found)).mapped();
     }
-    const std::size_t limit = memory().limit(), room = limit - std::min(limit, memory().live());
-    trim(std::min(memory().peak(), room / 2));  // sizes that keep changing must not pile up
+    trim(std::min(memory().peak(), room() / 2));  // sizes that keep changing must not pile up
     if (void* data = std::aligned_alloc(kAlignment, bytes)) return data;
     trim(0);
     return std::aligned_alloc(kAlignment, bytes);

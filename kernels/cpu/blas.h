@@ -3,8 +3,7 @@
 
 #include <cblas.h>
 
-#include <string>
-
+#include "kernels/gate.h"
 #include "kernels/library.h"
 
 namespace ferry::kernels::cpu {
@@ -22,5 +21,8 @@ struct Blas {
 };
 
 const Blas& blas();
+
+/// To be locked around each product.
+Gate& blas_gate();
 
 }  // namespace ferry::kernels::cpu

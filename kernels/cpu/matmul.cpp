@@ -2,6 +2,7 @@
 #include "kernels/matmul.h"
 
 #include <limits>
+#include <mutex>
 
 #include "kernels/cpu/blas.h"
 #include "kernels/cpu/threads.h"
@@ -32,6 +33,7 @@ void multiply(Gemm gemm, const BlasMatrix& a, const BlasMatrix& b, const Buffer&
     for (int64_t task = begin; task < end; ++task) {
       const int64_t item = task / panels, start = task % panels * width, length = std::min(width, side - start);
       const int64_t row = m > n ? start : 0, column = m > n ? 0 : start;
+      const std::lock_guard inside(cpu::blas_gate());
       gemm(CblasRowMajor, order(a), order(b), static_cast<blasint>(m > n ? length : m),
            static_cast<blasint>(m > n ? n : length), static_cast<blasint>(k), T(1),
            a.buffer.as<T>() + item * a.buffer.strides[0] + row * a.buffer.strides[1], static_cast<blasint>(a.leading),

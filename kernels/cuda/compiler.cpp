@@ -4,12 +4,15 @@
 
 #include <array>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "kernels/cuda/driver.h"
 #include "kernels/disk_cache.h"
 #include "kernels/fail.h"
+#include "kernels/gate.h"
 #include "kernels/immortal.h"
+#include "kernels/signals.h"
 
 namespace ferry::kernels::cuda {
 namespace {
@@ -17,6 +20,7 @@ namespace {
 struct Nvrtc {
   Library library{"NVRTC", toolkit_files("nvrtc"),
                   "install the CUDA toolkit, or add its lib folder to LD_LIBRARY_PATH"};
+  mutable Gate gate{"NVRTC", Gate::Closes::at_exit};
   FERRY_IMPORT(nvrtcVersion);
   FERRY_IMPORT(nvrtcGetErrorString);
   FERRY_IMPORT(nvrtcCreateProgram);
@@ -76,6 +80,8 @@ Cubin compile(const KernelSource& source, int architecture) {
     texts.push_back(file.text);
   }
   const std::string code = source.code + "using namespace ferry::device;\n";
+  const std::lock_guard inside(nvrtc().gate);
+  const SignalHandlers kept;
   nvrtcProgram program = nullptr;
   check(nvrtc().nvrtcCreateProgram(&program, code.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
                                    names.data()));

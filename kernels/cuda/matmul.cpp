@@ -12,6 +12,7 @@
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/tuning.h"
+#include "kernels/gate.h"
 #include "kernels/immortal.h"
 #include "kernels/map.h"
 
@@ -25,6 +26,7 @@ constexpr std::size_t kMostPlans = 4096, kMostTimed = 12;
 struct CublasLt {
   Library library{"cuBLASLt", cuda::toolkit_files("cublasLt"),
                   "install the CUDA toolkit, or add its lib folder to LD_LIBRARY_PATH"};
+  mutable Gate gate{"cuBLASLt", Gate::Closes::at_exit};
   FERRY_IMPORT(cublasLtCreate);
   FERRY_IMPORT(cublasLtGetStatusString);
   FERRY_IMPORT(cublasLtGetVersion);
@@ -275,6 +277,7 @@ bool call_library(CudaStream& stream, const Product& product, void* activated) {
 
   static auto& devices = immortal<std::array<DevicePlans, kMaxDevices>>();
   DevicePlans& device = devices[stream.gpu().index()];
+  const std::lock_guard inside(lt().gate);
   const cuda::Current current(stream.gpu());
   const std::lock_guard lock(device.mutex);
   if (problem.gelu) {

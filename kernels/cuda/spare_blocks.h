@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <mutex>
+#include <new>
 #include <unordered_map>
 #include <vector>
 
@@ -28,7 +29,11 @@ class SpareBlocks {
   void give(void* data, std::size_t bytes, const Free& free) {
     if (bytes > kLargest) return free(data);
     const std::lock_guard lock(mutex_);
-    by_size_[bytes].push_back(data);
+    try {
+      by_size_[bytes].push_back(data);
+    } catch (const std::bad_alloc&) {
+      return free(data);
+    }
     held_ += kOverhead + bytes;
     if (held_ > kMostHeld) free_all(free);
   }

@@ -183,7 +183,7 @@ GROUP_TEST("a wrong use of a group is an error on every rank", "[shard]") {
   CHECK_ERROR(comm::from_local({}, group, Placement::split(0)), "from_local", "one for each");
   CHECK_ERROR(comm::to_local(ones({2})), "to_local", "not on a group");
   CHECK_ERROR(comm::broadcast(x, cpu_devices()), "a rank needs one device");
-  CHECK_ERROR(memory_stats(group), "one device is needed");
+  CHECK_ERROR(memory_stats(group), "memory_stats", "one device is needed");
   if (group.size() > 1) {
     const List ragged = for_own_ranks(group, [](int rank) { return ones({2, 1 + rank}); });
     CHECK_ERROR(comm::from_local(ragged, group, Placement::split(0)), "[2, 1]", "[2, 2]", "every dim but 0");

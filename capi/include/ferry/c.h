@@ -108,7 +108,7 @@ FERRY_PUBLIC ferry_status ferry_call(const char* op, const ferry_arg* args, size
 /// For any op that gives tensors.
 FERRY_PUBLIC ferry_status ferry_call_list(const char* op, const ferry_arg* args, size_t count, ferry_list** results);
 
-/// Every op and optimizer, as "sum(x: tensor, dims?: ints, keepdim: bool = false) -> tensor". The text is never freed.
+/// Every op and optimizer, as "sum(x: tensor, dim?: ints, keepdim: bool = false) -> tensor". The text is never freed.
 FERRY_PUBLIC ferry_status ferry_signatures(const char* const** signatures, size_t* count);
 
 // ---- Gradients. The op "backward" runs a backward pass, and the op "grad" gives gradients without storing them.

@@ -71,6 +71,7 @@ struct MemoryStats {
   std::size_t reserved_bytes = 0;  // live, and cached for reuse
 };
 
+/// Of one device. The two calls below also take a group, for its devices in this process.
 MemoryStats memory_stats(const Device& device);
 void reset_peak_memory(const Device& device);
 

@@ -49,7 +49,8 @@ void take_from_stream(const Tensor& x, CUstream_st* stream);
 /// For a consumer from before DLPack 1.0.
 [[nodiscard]] DLManagedTensor* to_dlpack_unversioned(const Tensor& x, CUstream_st* stream = nullptr);
 
-/// Takes over `managed`, unless it throws. Its values are ready behind the work that `stream` has been given.
+/// Takes over `managed`, unless it throws. Its values are ready behind the work that `stream` has been given. Pinned
+/// host memory is a CPU tensor, so wait for the stream first.
 Tensor from_dlpack(DLManagedTensorVersioned* managed, CUstream_st* stream = nullptr);
 Tensor from_dlpack(DLManagedTensor* managed, CUstream_st* stream = nullptr);
 

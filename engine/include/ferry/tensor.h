@@ -151,7 +151,7 @@ class Tensor {
   /// The elements in row-major order, from any dtype, layout or device. Waits for the device.
   template <class T>
   std::vector<T> to_vector() const {
-    std::vector<detail::Element<T>> values(static_cast<std::size_t>(numel()));
+    std::vector<detail::Element<T>> values(count_to_read(detail::kDTypeOf<T>));
     read(values.data(), detail::kDTypeOf<T>);
     if constexpr (std::is_same_v<T, detail::Element<T>>) {
       return values;
@@ -202,6 +202,7 @@ class Tensor {
   friend struct detail::TensorImpl;
   explicit Tensor(std::shared_ptr<detail::TensorImpl> impl) : impl_(std::move(impl)) {}
 
+  std::size_t count_to_read(DType as) const;
   void read(void* to, DType as) const;
   void read_item(void* to, DType as) const;
 

@@ -10,6 +10,8 @@
 #include <thread>
 #include <utility>
 
+#include "kernels/signals.h"
+
 namespace ferry {
 
 /// Runs a producer on a thread, up to `depth` items ahead of their use. With a depth of 0, `take` runs it.
@@ -19,7 +21,7 @@ class Prefetcher {
   /// `produce` returns nothing at the end, and is not called after that or after it throws.
   Prefetcher(std::size_t depth, std::function<std::optional<Item>()> produce)
       : depth_(depth), produce_(std::move(produce)) {
-    if (depth > 0) thread_ = std::thread([this] { work(); });
+    if (depth > 0) thread_ = kernels::quiet_thread([this] { work(); });
   }
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
