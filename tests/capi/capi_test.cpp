@@ -112,7 +112,7 @@ TEST_CASE("every public op can be called from C, with the defaults of its header
   CHECK(ops > 170);
   CAPTURE(missing, wrong);
   CHECK((missing.empty() && wrong.empty()));
-  CHECK(table.at("sum") == "sum(x: tensor, dims?: ints, keepdim: bool = false) -> tensor");
+  CHECK(table.at("sum") == "sum(x: tensor, dim?: ints, keepdim: bool = false) -> tensor");
   CHECK(table.at("huber_loss") ==
         "huber_loss(input: tensor, target: tensor, reduction: mean|sum|none|batchmean = mean, delta: real = 1) -> "
         "tensor");
@@ -227,6 +227,59 @@ DEVICE_TEST("gradients flow through collectives that are called from C, into an 
   CHECK(failed(ferry_optimizer_load_state_dict(sgd, &parts), {"entry 0", "no name"}));
   ferry_list_free(state);
   ferry_optimizer_free(sgd);
+}
+
+TEST_CASE("an optimizer takes a pair of reals from C", "[capi]") {
+  const ferry_list parameters(List{zeros({}, {.requires_grad = true})});
+  const auto make = [&](const std::vector<double>& betas) {
+    const Args args{arg(parameters), ferry_arg_named("betas", ferry_arg_reals(betas.data(), std::ssize(betas)))};
+    ferry_optimizer* adam = nullptr;
+    const ferry_status status = ferry_optimizer_new("Adam", args.data(), args.size(), &adam);
+    ferry_optimizer_free(adam);
+    return status;
+  };
+  CHECK(ok(make({0.5, 0.9})));
+  CHECK(failed(make({0.5, 1.25}), {"1.25"}));
+  CHECK(failed(make({0.5, 0.6, 0.7}), {"3 values and not 2"}));
+}
+
+TEST_CASE("C reads what a tensor, a list and a group are", "[capi]") {
+  const ferry_tensor x{transpose(ones({2, 3}, {f64, cpu(), true}), 0, 1)};
+  const std::int64_t* strides = nullptr;
+  std::size_t count = 0;
+  ferry_dtype dtype = FERRY_BOOL;
+  bool required = false;
+  REQUIRE(ok(ferry_tensor_strides(&x, &strides, &count)));
+  CHECK((count == 2 && strides[0] == 1 && strides[1] == 3));
+  CHECK((ok(ferry_tensor_dtype(&x, &dtype)) && dtype == FERRY_F64));
+  CHECK((ok(ferry_tensor_requires_grad(&x, &required)) && required));
+
+  ferry_list list;
+  const char* name = nullptr;
+  REQUIRE(ok(ferry_list_append(&list, "weight", &x)));
+  CHECK((ok(ferry_list_size(&list, &count)) && count == 1));
+  CHECK((ok(ferry_list_name(&list, 0, &name)) && std::string(name) == "weight"));
+
+  ferry_group* group = nullptr;
+  const int* ranks = nullptr;
+  int size = 0;
+  REQUIRE(ok(ferry_group_new("cpu:3,cpu:1", &group)));
+  CHECK((ok(ferry_group_size(group, &size)) && size == 2));
+  CHECK((ok(ferry_group_ranks(group, &ranks, &count)) && count == 2 && ranks[1] == 1));
+  ferry_group_free(group);
+}
+
+TEST_CASE("C's settings are C++'s", "[capi]") {
+  const int threads = get_num_threads();
+  CHECK((ok(ferry_set_num_threads(threads + 1)) && get_num_threads() == threads + 1));
+  set_num_threads(threads);
+
+  const NoGrad no_grad;
+  bool enabled = true;
+  CHECK((ok(ferry_is_grad_enabled(&enabled)) && !enabled));
+
+  (void)empty({1 << 20}, {.device = cpu(9)});
+  CHECK((ok(ferry_empty_cache("cpu:9")) && memory_stats(cpu(9)).reserved_bytes == 0));
 }
 
 TEST_CASE("C wraps its own buffer", "[capi]") {

@@ -68,6 +68,7 @@ TEST_CASE("sizes that overflow, or that no memory holds, are refused", "[errors]
       SIZED(vast({n, n})),
       SIZED(vast({n}).contiguous()),
       SIZED(vast({n}).to(f64)),
+      SIZED(vast({n}).to_vector<double>()),
       SIZED(reshape(ones({0}), {n, n, 0})),
       SIZED(reshape(ones({4}), {n, -1})),
       SIZED(unflatten(ones({4}), 0, {n, n})),

@@ -37,12 +37,12 @@ struct Settings {
     for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGINT, SIGTERM, SIGPIPE, SIGCHLD, SIGUSR1}) {
       struct sigaction action {};
       sigaction(number, nullptr, &action);
-      handlers.push_back(action.sa_handler);
+      handlers.emplace_back(action.sa_handler, action.sa_flags & (SA_SIGINFO | SA_ONSTACK | SA_RESTART));
     }
   }
   bool operator==(const Settings&) const = default;
 
-  std::vector<void (*)(int)> handlers;
+  std::vector<std::pair<void (*)(int), int>> handlers;
   std::ios::fmtflags format = std::cout.flags();
   std::streamsize precision = std::cout.precision();
   std::streambuf *out = std::cout.rdbuf(), *err = std::cerr.rdbuf();
@@ -141,9 +141,9 @@ void exits_beside_a_thread(const Device& device) {
   static std::atomic<int> steps{0};
   std::thread([device] {
     try {
-      for (Job job(device, 256);; ++steps) job.step();
+      for (Job job(device, 1024);; ++steps) job.step();  // so wide that it is mostly inside a vendor's product
     } catch (const Error&) {
-      if (device.is_cpu()) std::abort();
+      if (device.is_cpu() || steps < 3) std::abort();
     }
   }).detach();
   while (steps < 3) std::this_thread::yield();

@@ -1,4 +1,5 @@
 // NVRTC needs no GPU, so these run wherever CUDA was built.
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 
@@ -84,6 +85,20 @@ TEST_CASE("hand-written kernels compile", "[nvrtc]") {
            {"stall.cuh", "stall"}}) {
     CHECK(compiles(cuda::written_kernel(file, entry), 90));
   }
+}
+
+TEST_CASE("compiling leaves a signal handler as it was", "[nvrtc][guest]") {
+  struct sigaction own {
+  }, before{}, after{};
+  own.sa_sigaction = [](int, siginfo_t*, void*) {};
+  own.sa_flags = SA_SIGINFO;
+  sigaddset(&own.sa_mask, SIGUSR1);
+  sigaction(SIGTERM, &own, &before);
+  CHECK(compiles(cuda::written_kernel("stall.cuh", "stall"), 90));
+  sigaction(SIGTERM, &before, &after);
+  CHECK(after.sa_sigaction == own.sa_sigaction);
+  CHECK((after.sa_flags & SA_SIGINFO) != 0);
+  CHECK(sigismember(&after.sa_mask, SIGUSR1) == 1);
 }
 
 TEST_CASE("kernels are cached by source and architecture, and survive damage", "[nvrtc]") {

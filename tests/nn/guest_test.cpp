@@ -79,6 +79,14 @@ void on_threads(int count, const std::function<void(int)>& work) {
   }
 }
 
+/// A memory limit that a failed test does not leave behind.
+struct Limit {
+  Limit(const Device& device, std::size_t bytes) : device(device) { set_memory_limit(device, bytes); }
+  ~Limit() { set_memory_limit(device, std::nullopt); }
+
+  Device device;
+};
+
 std::size_t live_bytes(const Devices& devices) {
   std::size_t bytes = 0;
   for (const Device& device : devices) bytes += memory_stats(device).live_bytes;
@@ -183,7 +191,7 @@ DEVICE_TEST("a memory limit holds, for the cache too", "[guest][memory]") {
   const Device own = devices[3];
   const auto block = [&](std::int64_t mebibytes) { return empty({mebibytes * kMiB}, {u8, own}); };
   (void)block(512);
-  set_memory_limit(own, 256 * kMiB);
+  const Limit limit(own, 256 * kMiB);
   CHECK(memory_stats(own).reserved_bytes <= 256 * kMiB);
   {
     const Tensor held = block(128);
@@ -197,6 +205,16 @@ DEVICE_TEST("a memory limit holds, for the cache too", "[guest][memory]") {
   set_memory_limit(comm::Group({devices[2], own}), std::nullopt);
   CHECK(block(300).numel() == 300 * kMiB);
   empty_cache(own);
+}
+
+TEST_CASE("small tensors push cached blocks out of a limit", "[guest][memory]") {
+  constexpr std::int64_t kLimit = 1 << 20, kSmall = 256;
+  const Device own = cpu(9);
+  const Limit limit(own, kLimit);
+  (void)empty({kLimit / 2}, {u8, own});
+  List held;
+  while (std::ssize(held) < kLimit / kSmall) held.push_back(empty({kSmall}, {u8, own}));
+  CHECK(memory_stats(own).reserved_bytes <= kLimit);
 }
 
 DEVICE_TEST("running out of memory at any request of a step leaks nothing", "[guest][memory]") {

@@ -1,0 +1,46 @@
+#include "kernels/gate.h"
+
+#include <mutex>
+#include <thread>
+
+#include "tests/support/testing.h"
+
+using ferry::kernels::Gate;
+
+TEST_CASE("a gate lets no more threads in than its width", "[gate][threads]") {
+  Gate gate("a library", Gate::Closes::by_hand, 2);
+  std::atomic<int> inside{0}, crowded{0};
+  {
+    std::vector<std::jthread> threads(6);
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        for (int visit = 0; visit < 50; ++visit) {
+          const std::lock_guard lock(gate);
+          crowded += ++inside > 2 ? 1 : 0;
+          std::this_thread::yield();
+          --inside;
+        }
+      });
+    }
+  }
+  CHECK(crowded == 0);
+}
+
+TEST_CASE("closing a gate waits for those inside, and refuses the thread that closed it", "[gate][threads]") {
+  Gate gate("a library", Gate::Closes::by_hand);
+  std::atomic<bool> has_left{false};
+  bool waited = false;
+  ferry::testing::Verdict refused;
+  gate.lock();
+  std::thread exiting([&] {
+    gate.close();
+    waited = has_left;
+    refused = ferry::testing::refuses([&] { gate.lock(); }, {"a library", "exiting"});
+  });
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  has_left = true;
+  gate.unlock();
+  exiting.join();
+  CHECK(waited);
+  CHECK(refused);
+}
