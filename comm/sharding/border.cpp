@@ -268,8 +268,9 @@ Tensor from_local(const List& pieces, const Group& group, const Placement& place
     Shape shape = shapes[rank];
     if (distribution.is_split() && shape.size() == whole.size()) {
       distribution.lengths.push_back(shape[distribution.dim]);
-      shape[distribution.dim] = whole[distribution.dim] += shape[distribution.dim];
+      whole[distribution.dim] += shape[distribution.dim];
       checked_numel("from_local", whole);
+      shape[distribution.dim] = whole[distribution.dim];  // only the other dims must agree
     }
     if (shape == whole) continue;
     fail("from_local", "the piece of rank 0 has shape ", shapes[0], " and that of rank ", rank, ' ', shapes[rank],

@@ -6,7 +6,6 @@
 #include "engine/ops/internal.h"
 
 namespace ferry {
-namespace {}  // namespace
 
 // Defines the public function `name` as a formula in `x`.
 #define FERRY_UNARY(name, result, math)                                               \
