@@ -1,4 +1,4 @@
-// Flash attention, which never stores the scores. Only cuDNN has it, for half types; ops compose the rest.
+// Flash attention, which never stores the scores. It is for half types on a GPU; ops compose the rest.
 #pragma once
 
 #include <ferry/dtype.h>
@@ -34,7 +34,7 @@ struct Attention {
   auto operator<=>(const Attention&) const = default;
 };
 
-/// Whether there is a kernel for it. The first call for a problem makes that kernel.
+/// Whether there is a kernel for it. If that is cuDNN's, the first call for a problem makes it.
 bool flash_attention_accepts(CudaStream& stream, const Attention& problem);
 void flash_attention(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses);
 

@@ -64,7 +64,11 @@ void Fusion::prune() {
     values.push_back(std::move(old[i]));
   }
   for (Store& store : stores) store.value = renumbered[store.value];
-  if (!needs_whole_rows() && !folds_columns()) columns = 0;
+  if (!needs_whole_rows() && !folds_columns() && !factors) columns = 0;
+}
+
+bool Fusion::multiplies(int block) const {
+  return factors && (factors->left.block == block || factors->right.block == block || factors->bias.block == block);
 }
 
 bool Fusion::folds_rows() const {
@@ -96,6 +100,7 @@ std::size_t Fusion::bytes() const {
   std::size_t total = 0;
   for (const Value& value : values) total += value.kind == Kind::load ? value.region.bytes() : 0;
   for (const Store& store : stores) total += store.region.bytes() * (store.fold ? chunks : 1);
+  if (factors) total += (count / columns + columns) * factors->terms * itemsize(factors->dtype);
   return total;
 }
 

@@ -24,8 +24,9 @@ struct Fusion {
       index,    // their offsets; the region has no block
       uniform,  // random numbers keyed by those offsets; the block holds a generator's seed and counter, as two i64
       normal,
-      call,  // the instruction
-      fold,  // of the instruction's first argument, along each row
+      call,     // the instruction
+      fold,     // of the instruction's first argument, along each row
+      product,  // of the factors
     };
 
     Kind kind = Kind::call;
@@ -50,6 +51,23 @@ struct Fusion {
     bool operator==(const Store&) const = default;
   };
 
+  /// left[rows, terms] x right[columns, terms]^T + bias[columns], rounded to their dtype. No store touches their
+  /// blocks.
+  struct Factors {
+    struct Matrix {
+      int block = -1;
+      int64_t offset = 0, step = 0, term_step = 0;
+
+      bool operator==(const Matrix&) const = default;
+    };
+
+    DType dtype = bf16;
+    int64_t terms = 0;
+    Matrix left = {}, right = {}, bias = {};  // the last has no block if there is none
+
+    bool operator==(const Factors&) const = default;
+  };
+
   DType compute = f32;
   int64_t count = 1;
   int64_t columns = 0;     // 0 while nothing needs rows
@@ -57,6 +75,7 @@ struct Fusion {
   bool backwards = false;  // a hint: the last elements are the likeliest to be in the cache, so start with them
   std::vector<Value> values = {};  // each after its arguments
   std::vector<Store> stores = {};
+  std::optional<Factors> factors = {};  // with these it runs alone, and only where `gains_by_product`
 
   /// Each returns the value's number, which is an older one's if they are equal.
   int add(const Value& value);
@@ -71,6 +90,9 @@ struct Fusion {
 
   /// Drops the values that no store needs.
   void prune();
+
+  /// Whether a factor or the bias lies in `block`.
+  bool multiplies(int block) const;
 
   bool folds_rows() const;
   bool folds_columns() const;
@@ -128,6 +150,10 @@ using FusedKernels = std::vector<std::unique_ptr<const FusedKernel>>;
 /// On a GPU they are compiled in parallel, in the background, and each one's first run waits for it.
 FusedKernels build_fused(CpuStream& stream, std::span<const Bundle* const> bundles);
 FusedKernels build_fused(CudaStream& stream, std::span<const Bundle* const> bundles);
+
+/// Whether there is a kernel for a fusion with factors, and it is quicker than the product and then the fusion.
+inline bool gains_by_product(CpuStream& /*stream*/, const Fusion& /*fusion*/) { return false; }
+bool gains_by_product(CudaStream& stream, const Fusion& fusion);
 
 /// The `chunks` that keep the device busy.
 inline int64_t best_chunks(CpuStream& /*stream*/, const Fusion& /*fusion*/) { return 1; }

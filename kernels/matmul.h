@@ -19,11 +19,6 @@ struct Product {
 void matmul(CpuStream& stream, const Product& product);
 void matmul(CudaStream& stream, const Product& product);
 
-/// Also writes GELU, by tanh, of `out` to `activated`, which is laid out like it. False, with nothing done, if the
-/// library has no kernel for that.
-inline bool matmul_and_gelu(CpuStream& /*stream*/, const Product& /*product*/, void* /*activated*/) { return false; }
-bool matmul_and_gelu(CudaStream& stream, const Product& product, void* activated);
-
 /// A batch of row-major matrices as BLAS takes it: copied if its layout or dtype will not do.
 class BlasMatrix {
  public:

@@ -41,8 +41,18 @@ std::string describe(const Program& program, const std::vector<View>& views) {
   return text;
 }
 
-std::string describe(const Program& program, const Fusion::Value& value) {
+std::string describe(const Program& program, const Fusion::Factors& factors) {
+  const auto name = [&](const Fusion::Factors::Matrix& matrix) {
+    return name_of(program, matrix.block, matrix.offset);
+  };
+  return concat(name(factors.left), " x ", name(factors.right),
+                factors.bias.block < 0 ? "" : " + " + name(factors.bias), ' ', factors.dtype, ", of ", factors.terms,
+                " terms");
+}
+
+std::string describe(const Program& program, const Fusion& fusion, const Fusion::Value& value) {
   using enum Fusion::Value::Kind;
+  if (value.kind == product) return describe(program, *fusion.factors);
   if (value.kind == load) return describe(program, value.region);
   if (value.kind == index) return "index" + describe(value.region.walk);
   if (value.has_region())
@@ -59,7 +69,7 @@ void print(std::ostream& out, const Program& program, const Fusion& fusion) {
       << (fusion.columns == 0 ? concat(fusion.count) : concat(fusion.count / fusion.columns, " x ", fusion.columns))
       << " in " << fusion.compute << (fusion.backwards ? ", backwards\n" : "\n");
   for (std::size_t i = 0; i < fusion.values.size(); ++i) {
-    out << concat("         v", i, " = ", describe(program, fusion.values[i]), '\n');
+    out << concat("         v", i, " = ", describe(program, fusion, fusion.values[i]), '\n');
   }
   for (const Fusion::Store& store : fusion.stores) {
     out << "         " << describe(program, store.region) << " = "

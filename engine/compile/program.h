@@ -9,10 +9,6 @@
 #include "engine/op.h"
 #include "kernels/fusion.h"
 
-namespace ferry {
-struct FormulaBody;
-}
-
 namespace ferry::compiler {
 
 using kernels::Fusion;
@@ -56,8 +52,7 @@ struct Step {
   std::string name;
   Device device;
   kernels::Bundle fusions = {};
-  const FormulaBody* formula = nullptr;  // if it is one pointwise formula and nothing more
-  bool stays_late = false;               // it is there to save memory, so it must not join an earlier step
+  bool stays_late = false;  // it is there to save memory, so it must not join an earlier step
 
   OpPointer op = {};
   std::vector<View> inputs = {}, outputs = {};
@@ -78,6 +73,11 @@ struct Step {
     for (Fusion& part : fusions) {
       for (Fusion::Value& value : part.values) {
         if (value.region.block >= 0) visit(value.region.block, Use::read);
+      }
+      if (part.factors) {
+        for (auto* matrix : {&part.factors->left, &part.factors->right, &part.factors->bias}) {
+          if (matrix->block >= 0) visit(matrix->block, Use::read);
+        }
       }
       for (Fusion::Store& store : part.stores) visit(store.region.block, Use::write);
     }

@@ -67,6 +67,15 @@ struct Convolve final : Op {
     return {.inputs = {of(role_of(0)), of(role_of(1))}, .outputs = {of(result)}};
   }
 
+  /// With a single tap, each pixel is a row.
+  std::optional<ProductForm> as_product() const override {
+    const Taps& taps = form.taps;
+    const bool pointwise = form.sides[w] == Sides{1, 1} && form.sides[x] == form.sides[y] &&
+                           taps.stride == Sides{1, 1} && taps.padding == Sides{0, 0} && taps.groups == 1;
+    if (!pointwise || result == w) return std::nullopt;
+    return result == y ? ProductForm{0, 1, 3, 3, 3} : ProductForm{1, 0, 3, 4, 3};
+  }
+
   Saves saves(const Needs& needs) const override {
     return {.inputs = (needs[0] ? 0b10U : 0U) | (needs[1] ? 0b01U : 0U)};
   }

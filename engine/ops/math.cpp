@@ -2,7 +2,6 @@
 #include <numbers>
 
 #include "engine/formula.h"
-#include "engine/ops/epilogue.h"
 #include "engine/ops/internal.h"
 
 namespace ferry {
@@ -67,19 +66,15 @@ Tensor elu(const Tensor& x, double alpha) {
   return formula(x, alpha);
 }
 
-const Formula& gelu_by_tanh() {
-  // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-  static const Formula formula("gelu", Result::floating, [](Expr v) {
-    constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    return v * sigmoid(v * (kScale + kScale * 0.044715 * square(v)));
-  });
-  return formula;
-}
-
 Tensor gelu(const Tensor& x, Approximate approximate) {
   static const Formula exact("gelu", Result::floating,
                              [](Expr v) { return 0.5 * v * (1 + erf(v * (std::numbers::sqrt2 / 2))); });
-  return approximate == Approximate::tanh ? gelu_by_tanh()(x) : exact(x);
+  // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
+  static const Formula by_tanh("gelu", Result::floating, [](Expr v) {
+    constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    return v * sigmoid(v * (kScale + kScale * 0.044715 * square(v)));
+  });
+  return approximate == Approximate::tanh ? by_tanh(x) : exact(x);
 }
 
 Tensor softplus(const Tensor& x, double beta, double threshold) {

@@ -2,7 +2,6 @@
 
 #include "engine/axes.h"
 #include "engine/formula_op.h"
-#include "engine/ops/epilogue.h"
 #include "engine/ops/internal.h"
 #include "engine/tape.h"
 
@@ -16,7 +15,6 @@ struct Product final : Op {
       : call(call), transpose_a(transpose_a), transpose_b(transpose_b) {}
   const char* call;
   bool transpose_a, transpose_b;
-  bool with_gelu = false;  // as a second output
 
   std::string_view name() const override { return call; }
   OpClass op_class() const override { return OpClass::matmul; }
@@ -34,16 +32,7 @@ struct Product final : Op {
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     const kernels::Product product{batch_of(in[0], transpose_a), batch_of(in[1], transpose_b), batch_of(out[0], false),
                                    in.size() == 3 ? buffer_of(in[2]).data : nullptr, !modes().deterministic};
-    kernels::dispatch(stream, [&](auto& on) {
-      if (with_gelu && matmul_and_gelu(on, product, buffer_of(out[1]).data)) return;
-      matmul(on, product);
-      if (!with_gelu) return;
-      map(on, {&gelu_by_tanh().body().program,
-               wide(out[0].dtype()),
-               out[0].shape(),
-               {{.buffer = buffer_of(out[0])}},
-               {buffer_of(out[1])}});
-    });
+    kernels::dispatch(stream, [&](auto& on) { matmul(on, product); });
   }
 
   Axes axes(Inputs in, Outputs /*out*/) const override {
@@ -75,6 +64,10 @@ struct Product final : Op {
   bool lower(Inputs in, Outputs out) const override {
     constexpr int64_t kMostTerms = 4096;
     return out[0].numel() * in[0].size(transpose_a ? -2 : -1) <= kMostTerms && write_decomposition(in, out);
+  }
+
+  std::optional<ProductForm> as_product() const override {
+    return ProductForm{0, 1, transpose_a ? 2U : 1U, transpose_b ? 1U : 2U, 1};
   }
 
   Saves saves(const Needs& needs) const override {
@@ -132,14 +125,6 @@ Tensor rows_times(const Product& product, const Tensor& x, const Tensor& matrix,
 }
 
 }  // namespace
-
-OpPointer with_epilogue(const Op& op, const FormulaBody& math) {
-  const auto* product = dynamic_cast<const Product*>(&op);
-  if (product == nullptr || product->with_gelu || &math != &gelu_by_tanh().body()) return nullptr;
-  auto joined = std::make_shared<Product>(*product);
-  joined->with_gelu = true;
-  return joined;
-}
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   check_same_device("matmul", {a, b});

@@ -7,6 +7,9 @@
 
 namespace ferry::kernels::cuda {
 
+/// The instructions of ferry's own tensor-core kernels exist on this architecture alone, and not on later ones.
+inline constexpr int kHopper = 90;
+
 struct KernelSource {
   std::string code;   // may include scalar.h and the files of cuda/device/, by their bare names
   std::string entry;  // the kernel, with its template arguments, in namespace ferry::device

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "kernels/cpu/threads.h"
+#include "kernels/cuda/fused_product.h"
 #include "kernels/cuda/fused_source.h"
 #include "kernels/cuda/fused_tiling.h"
 #include "kernels/cuda/gpu.h"
@@ -54,6 +55,7 @@ class CudaKernel final : public FusedKernel {
  public:
   CudaKernel(CudaStream& stream, const Bundle& bundle, const std::shared_ptr<Compilers>& compilers)
       : made_(bundle, hardware_of(stream)), kernel_(cuda::find_kernel(stream, made_.source.code)) {
+    if (bundle[0].factors) with_product_ = bundle[0];
     if (kernel_ != nullptr) return;
     cubin_ = compilers->add(made_.source, stream.gpu().architecture());
     compilers_ = compilers;
@@ -68,13 +70,15 @@ class CudaKernel final : public FusedKernel {
     }
     cuda::Words addresses;
     for (const int block : made_.blocks) addresses.add(stream.checked(blocks[block]));
-    void* parameter = const_cast<void*>(addresses.data());
-    launch_with(stream, kernel_, {made_.grid}, {made_.threads}, &parameter, cuda::Blocks::independent,
+    device::ProductJob job = with_product_ ? cuda::product_job(stream, *with_product_, blocks) : device::ProductJob{};
+    std::array<void*, 2> parameters{const_cast<void*>(addresses.data()), &job};  // other kernels take only the first
+    launch_with(stream, kernel_, {made_.grid}, {made_.threads}, parameters.data(), cuda::Blocks::independent,
                 made_.shared_bytes);
   }
 
  private:
   cuda::FusedSource made_;
+  std::optional<Fusion> with_product_;
   mutable cuda::Kernel kernel_;
   mutable std::shared_future<cuda::Cubin> cubin_;
   mutable std::shared_ptr<Compilers> compilers_;

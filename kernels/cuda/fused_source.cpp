@@ -4,6 +4,7 @@
 #include <array>
 
 #include "kernels/cuda/codegen.h"
+#include "kernels/cuda/device/product_job.cuh"
 #include "kernels/cuda/fused_tiling.h"
 #include "kernels/fail.h"
 
@@ -44,7 +45,7 @@ constexpr std::string_view kPart = R"(struct $ {
   struct OfElement {$ };
   static OfColumn load_column(void* const* p, I column) { return {$}; }
   static OfRow load_row(void* const* p, I row) { return {$}; }
-  static OfElement load_element(void* const* p, I row, I column) { return {$}; }
+  static OfElement load_element(void* const* p, I row, I column, Reach reach) { return {$}; }
 
   __forceinline__ static void compute_row(const OfRow& r, const T* folded, T* per_row) {
 $  }
@@ -66,6 +67,16 @@ namespace ferry::device {
 $
 __global__ void __launch_bounds__($, $) fused(const __grid_constant__ Addresses<$> p) {
 $}
+}
+)";
+
+constexpr std::string_view kProductKernel = R"(#include "product.cuh"
+namespace ferry::device {
+$
+__global__ void __launch_bounds__($, 1)
+    fused(const __grid_constant__ Addresses<$> p, const __grid_constant__ ProductJob job) {
+  ProductBlock<Part0, $, $, Terms::$, Terms::$, $>::run(job, p.at);
+}
 }
 )";
 
@@ -149,14 +160,15 @@ class PartWriter {
     const Access at = access(value.region, true);
     const bool per_column = down.stays() && tiling_.rows > 1;
     Level& level = levels_.at(along.stays() ? 1 : per_column ? 0 : 2);
-    const DType dtype = value.kind == Value::Kind::load ? value.region.dtype : fusion_.compute;
+    const bool is_load = value.kind == Value::Kind::load;
+    const DType dtype = is_load ? value.region.dtype : fusion_.compute;
     if (&level == &levels_.back()) {
       const std::size_t bytes = at.width * itemsize(dtype);
       element_bytes_ = rounded_up(element_bytes_, bytes) + bytes;
       element_alignment_ = std::max(element_alignment_, bytes);
     }
-    level.members += concat(" Pack<", dtype, ", ", at.width, "> ", name, ';');
-    if (value.kind == Value::Kind::load) {
+    level.members += concat(" Loaded<", dtype, ", ", at.width, ", ", is_load && at.packed, "> ", name, ';');
+    if (is_load) {
       level.loads += concat("read", at.arguments(dtype), '(', address(value.region.block), ", ");
     } else if (value.kind == Value::Kind::index) {
       level.loads += concat("indices<T, ", at.width, ", ", at.step, ">(");
@@ -164,8 +176,14 @@ class PartWriter {
       level.loads += concat("random<T, ", at.width, ", ", at.step, ", ", value.kind == Value::Kind::normal, ">(",
                             address(value.region.block), ", ", value.draw, "ULL, ");
     }
-    level.loads += at.offset + "), ";
-    return concat("convert<T>(", level.variable, '.', name, at.width > 1 ? ".at[v])" : ".at[0])");
+    level.loads += at.offset + (is_load && &level == &levels_.back() ? ", reach), " : "), ");
+    return concat("convert<T>(", level.variable, '.', name, at.width > 1 ? "[v])" : "[0])");
+  }
+
+  bool is_per_row(const Value& value) const {
+    if (value.has_region()) return value.region.walk.cut(tiling_.columns).first.stays();
+    if (value.kind != Value::Kind::call) return value.kind == Value::Kind::fold;
+    return std::ranges::all_of(value.arguments(), [&](int argument) { return per_row_[argument]; });
   }
 
   void add_value(const Value& value) {
@@ -177,6 +195,11 @@ class PartWriter {
       expression = load(value, name);
     } else if (value.kind == Value::Kind::call) {
       expression = spell(value.instruction);
+    } else if (value.kind == Value::Kind::product) {
+      levels_.back().members +=
+          concat(" Loaded<", fusion_.factors->dtype, ", V, true> product;");  // the kernel fills it in
+      levels_.back().loads += "{}, ";
+      expression = "convert<T>(e.product[v])";
     } else {
       math_ += concat("    terms[", row_folds_, "] = v", value.arguments()[0], ";\n");
       expression = concat("folded[", row_folds_++, ']');
@@ -185,10 +208,7 @@ class PartWriter {
       stages_ = std::max(stages_, ++stage);
     }
     // The compiler would not take a function with branches, such as log, out of the loop over a row.
-    const auto is_per_row = [&](int argument) { return per_row_[argument]; };
-    per_row_.push_back(value.has_region()
-                           ? value.region.walk.cut(tiling_.columns).first.stays()
-                           : value.kind == Value::Kind::fold || std::ranges::all_of(value.arguments(), is_per_row));
+    per_row_.push_back(is_per_row(value));
     if (per_row_.back()) {
       const std::string place = concat("per_row[", stage_of_.size(), ']');
       row_math_ += concat("    const T ", name, " = ", place, " = ", std::exchange(expression, place), ";\n");
@@ -259,6 +279,15 @@ FusedSource::FusedSource(const Bundle& bundle, const Hardware& hardware) {
     }
     calls += concat("  run_in_one_block<", name, ">(p.at);\n");
     grid = 1;
+  }
+  if (const auto& factors = bundle[0].factors) {
+    const auto lie = [](const Fusion::Factors::Matrix& matrix) { return matrix.term_step == 1 ? "along" : "down"; };
+    threads += device::kTilesDown * device::kGroupThreads;
+    shared_bytes = device::kProductSharedBytes;
+    source = {filled(kProductKernel, parts, threads, blocks.size(), factors->dtype, factors->terms, lie(factors->left),
+                     lie(factors->right), factors->bias.block >= 0),
+              "fused", /*contract=*/false};
+    return;
   }
   const int resident = threads <= 256 || shared_bytes > 0 ? 2 : 1;
   source = {filled(kKernel, parts, threads, resident, blocks.size(), calls), "fused", /*contract=*/false};

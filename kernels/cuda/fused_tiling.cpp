@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/device/product_job.cuh"
+
 namespace ferry::kernels::cuda {
 namespace {
 
@@ -59,6 +61,10 @@ Tiling::Tiling(const Fusion& fusion, int processors, Company company) {
   columns = columns_of(fusion, sizes);
   rows = fusion.count / columns;
   const Traffic traffic(fusion, columns);
+  if (fusion.factors) {
+    share_patches(fusion, traffic.loaded, traffic.per_column, processors);
+    return;
+  }
   if (fusion.count > kTinyFusion) {
     constexpr int64_t kColumnRegisters = 64;
     width = std::min(kWidestLoad / traffic.widest, kWidestPack);
@@ -100,6 +106,21 @@ void Tiling::share_whole_rows(int64_t depth, bool is_small, Company company) {
   lanes = std::min(lanes, company == Company::batch ? kThreads : kMostThreads);
   packs = ceil_div(row_packs, lanes);
   rows_at_once = std::max<int64_t>(depth / packs, 1);
+}
+
+// Beside a product, a processor holds one block, which lasts as long as the kernel. A warp takes a row of a patch.
+void Tiling::share_patches(const Fusion& fusion, int64_t loaded, int64_t per_column, int processors) {
+  width = kWidestPack;
+  lanes = device::kPatchColumns / width;
+  groups = device::kGroupThreads / lanes;
+  // A thread holds two bands of loads and its columns' values. The math needs the rest of its 168 registers.
+  const auto overflows = [&] { return width * (2 * rows_at_once * loaded / 4 + per_column) > 112; };
+  rows_at_once = 4;
+  while (rows_at_once > 1 && overflows()) rows_at_once /= 2;
+  spills = overflows();
+  tiles = ceil_div(columns, device::kPatchColumns);
+  best_chunks = std::clamp<int64_t>(processors / tiles, 1, ceil_div(rows, device::kPatchRows));
+  chunks = fusion.folds_columns() ? fusion.chunks : best_chunks;
 }
 
 // A narrow tile has few partial folds to store, and few values of columns to load.

@@ -24,11 +24,13 @@ struct Tiling {
   int64_t chunks = 1;  // blocks down a column, which take the bands of rows in turn
   int64_t best_chunks = 1;
   bool streamed = false;  // whether a row is too long to hold
+  bool spills = false;    // whether, beside a product, it needs more registers than there are
 
  private:
   // `depth` is how many packs a thread should load at once.
   void share_whole_rows(int64_t depth, bool is_small, Company company);
   void share_tiles(int64_t depth, bool folds_columns, int64_t block);
+  void share_patches(const Fusion& fusion, int64_t loaded, int64_t per_column, int processors);
 };
 
 }  // namespace ferry::kernels::cuda

@@ -95,7 +95,7 @@ struct Problem {
   DType dtype;
   int64_t batch;
   Matrix left, right, out;
-  bool bias, gelu, timed;
+  bool bias, timed;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -108,8 +108,8 @@ bool is_worth_timing(const Product& product) {
 }
 
 std::string key_of(const Problem& problem) {
-  std::string key = concat("cuBLASLt ", lt().cublasLtGetVersion(), ' ', problem.dtype, ' ', problem.batch, ' ',
-                           problem.bias, problem.gelu);
+  std::string key =
+      concat("cuBLASLt ", lt().cublasLtGetVersion(), ' ', problem.dtype, ' ', problem.batch, ' ', problem.bias);
   for (const Matrix& m : {problem.left, problem.right, problem.out}) {
     key += concat(' ', Shape{m.rows, m.columns, m.leading, m.batch_stride, m.alignment, m.transposed});
   }
@@ -123,7 +123,6 @@ struct Call {
   const void *left, *right, *bias;
   void* out;
   bool adds;  // to what `out` holds
-  void* before_gelu = nullptr;
 };
 
 Owned<cublasLtMatrixLayout_t> make_layout(const Problem& problem, const Matrix& matrix) {
@@ -145,11 +144,6 @@ Owned<cublasLtMatmulDesc_t> make_operation(const Problem& problem) {
   set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA, problem.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB, problem.right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (problem.bias) set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-  if (problem.gelu) {
-    set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
-        problem.bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX);
-    set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, problem.out.leading);
-  }
   return operation;
 }
 
@@ -189,10 +183,6 @@ class Plan {
     if (call.bias != nullptr) {
       set(lt().cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
           call.stream.checked(call.bias));
-    }
-    if (call.before_gelu != nullptr) {
-      set(lt().cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
-          call.stream.checked(call.before_gelu));
     }
     if (choices_.size() > 1) keep_quickest(call);
     call.stream.maybe_stall();
@@ -262,8 +252,7 @@ void sum_terms(CudaStream& stream, const Product& product) {
   map_reduce(stream, terms, Fold::sum, 1);
 }
 
-/// False, with nothing done, if it cannot write `activated`.
-bool call_library(CudaStream& stream, const Product& product, void* activated) {
+void call_library(CudaStream& stream, const Product& product) {
   const Buffer& out = product.out;
   const BlasMatrix a(stream, product.a, out.dtype), b(stream, product.b, out.dtype);
   Problem problem{out.dtype,
@@ -272,7 +261,6 @@ bool call_library(CudaStream& stream, const Product& product, void* activated) {
                   describe(a.buffer, a.transposed, a.leading),
                   describe(out, false, out.shape[2]),
                   product.bias != nullptr && alignment_of(product.bias) >= 16,
-                  activated != nullptr,
                   product.timed && is_worth_timing(product)};
 
   static auto& devices = immortal<std::array<DevicePlans, kMaxDevices>>();
@@ -280,12 +268,6 @@ bool call_library(CudaStream& stream, const Product& product, void* activated) {
   const std::lock_guard inside(lt().gate);
   const cuda::Current current(stream.gpu());
   const std::lock_guard lock(device.mutex);
-  if (problem.gelu) {
-    if (problem.bias != (product.bias != nullptr) || !device.plan(problem).supported()) return false;
-    device.plan(problem).run(
-        {device.handle, stream, b.buffer.data, a.buffer.data, product.bias, activated, false, out.data});
-    return true;
-  }
   if (problem.bias && !device.plan(problem).supported()) problem.bias = false;
   // A bias that no algorithm will add is written first, and the product added to it.
   const bool prefill = product.bias != nullptr && !problem.bias;
@@ -293,21 +275,13 @@ bool call_library(CudaStream& stream, const Product& product, void* activated) {
   problem.timed = problem.timed && !prefill;  // each trial would add to it
   device.plan(problem).run(
       {device.handle, stream, b.buffer.data, a.buffer.data, problem.bias ? product.bias : nullptr, out.data, prefill});
-  return true;
 }
 
 }  // namespace
 
 void matmul(CudaStream& stream, const Product& product) {
   if (numel(product.out.shape) <= kMostTerms / product.a.shape[2]) return sum_terms(stream, product);
-  call_library(stream, product, nullptr);
-}
-
-// Only the tensor cores' kernels gain by it.
-bool matmul_and_gelu(CudaStream& stream, const Product& product, void* activated) {
-  const Buffer& out = product.out;
-  return out.dtype != wide(out.dtype) && out.shape[0] == 1 && is_worth_timing(product) &&
-         call_library(stream, product, activated);
+  call_library(stream, product);
 }
 
 Release cublas_release() { return {dotted(lt().cublasLtGetVersion()), lt().library.path()}; }

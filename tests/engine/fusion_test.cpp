@@ -1,44 +1,12 @@
 // What the passes of compile make of a step, and that it gives eager's values.
 #include <random>
 
-#include "tests/support/testing.h"
+#include "tests/engine/compiled_checks.h"
 
 using namespace ferry;
 using namespace ferry::testing;
 
 namespace {
-
-using ListMap = std::function<List(const List&)>;
-
-/// The outputs of `forward`, and then the inputs' gradients for a weighted sum of the first.
-ListMap with_gradients(const ListMap& forward) {
-  return [forward](const List& given) {
-    List inputs;
-    for (const Tensor& input : given) inputs.push_back(input.detach().requires_grad_());
-    List all = forward(inputs);
-    for (const Tensor& gradient : grad({all[0]}, inputs, {.grad_outputs = {all[0].detach()}, .allow_unused = true})) {
-      if (gradient.defined()) all.push_back(gradient);
-    }
-    return all;
-  };
-}
-
-/// Compares three calls with eager ones, each tensor by its largest element, and returns the profile of a fourth.
-Profile check_compiled(const ListMap& function, const List& inputs, double tolerance) {
-  const auto step = compile(function);
-  for (int seed = 0; seed < 3; ++seed) {
-    manual_seed(seed);
-    const List wanted = function(inputs);
-    manual_seed(seed);
-    const List got = step(inputs);
-    for (std::size_t output = 0; output < wanted.size(); ++output) {
-      CAPTURE(seed, output);
-      const Tensor exact = wanted[output].to(f64);
-      CHECK(max(abs(got[output].to(f64) - exact)).item<double>() <= tolerance * (1 + max(abs(exact)).item<double>()));
-    }
-  }
-  return step.profile(inputs);
-}
 
 std::size_t bytes_of(const Profile& profile) {
   std::size_t total = 0;
@@ -190,16 +158,6 @@ DEVICE_TEST("dead and repeated work is dropped", "[compile]") {
   const Profile profile = check_compiled(function, {randn({80, 80}, {.device = device})}, 1e-5);
   CHECK(profile.kernels.size() == 2);
   CHECK(bytes_of(profile) == 5 * 80 * 80 * 4);
-}
-
-DEVICE_TEST("a product applies the GELU that follows it", "[compile]") {
-  const ListMap layer = [](const List& x) { return List{gelu(linear(x[0], x[1], x[2]), Approximate::tanh)}; };
-  for (const DType dtype : {f32, bf16}) {
-    const Options on{dtype, device};
-    const List inputs{randn({2, 256, 128}, on), randn({256, 128}, on) / 8, randn({256}, on)};
-    CHECK(check_compiled(layer, inputs, dtype == f32 ? 1e-5 : 1e-2).kernels.size() == 1);
-    check_compiled(with_gradients(layer), inputs, dtype == f32 ? 1e-5 : 1e-2);
-  }
 }
 
 DEVICE_TEST("cross-entropy and its gradient read the logits once", "[compile]") {

@@ -48,3 +48,14 @@ TEST_CASE("fused kernels compile", "[nvrtc]") {
     CHECK(cuda::compile(cuda::FusedSource(bundle, {132, 200000}).source, 90).image.starts_with("\177ELF"));
   }
 }
+
+TEST_CASE("fused kernels with a product compile", "[nvrtc]") {
+  for (const bool along : {true, false}) {
+    Fusion fusion = everything(f32, 5000, 776, false, along);
+    const Fusion::Factors::Matrix matrix{8, 0, along ? 5000 : 1, along ? 1 : 5000};
+    fusion.columns = 776;
+    fusion.factors = {along ? bf16 : f16, 200, matrix, matrix, {along ? 9 : -1}};
+    fusion.values[1] = {.kind = Fusion::Value::Kind::product};
+    CHECK(cuda::compile(cuda::FusedSource({fusion}, {132, 200000}).source, 90).image.starts_with("\177ELF"));
+  }
+}

@@ -204,9 +204,7 @@ void express_formulas(Program& program) {
     const auto* formula = dynamic_cast<const FormulaOp*>(step.op.get());
     std::vector<Fusion> fusions =
         formula == nullptr ? std::vector<Fusion>() : Expression(program, step, *formula).fusions();
-    for (Fusion& fusion : fusions)
-      program.steps.push_back(
-          {step.name, step.device, {std::move(fusion)}, formula->reduction ? nullptr : formula->body});
+    for (Fusion& fusion : fusions) program.steps.push_back({step.name, step.device, {std::move(fusion)}});
     if (fusions.empty()) program.steps.push_back(std::move(step));
   }
 }

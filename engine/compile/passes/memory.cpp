@@ -17,7 +17,7 @@ bool may_overwrite(const Program& program, const Uses& uses, int position, const
   const auto may_still_run = [&](int user) {
     return user < position && position - user <= overlap && !uses.followers(user, position - user).back();
   };
-  return program.blocks[load.block].is_temporary() && users.back() == position &&
+  return program.blocks[load.block].is_temporary() && !fusion.multiplies(load.block) && users.back() == position &&
          !uses.is_written(load.block, position, position) && load.bytes() == program.blocks[load.block].bytes &&
          std::none_of(fusion.values.begin(), fusion.values.end(), is_other_use) &&
          std::none_of(users.begin(), users.end(), may_still_run);
@@ -66,7 +66,7 @@ void choose_directions(Program& program) {
       if (use == Use::read && last_user[block] != position) latest = std::max(latest, last_user[block]);
       last_user[block] = position;
     });
-    if (step.fusion() == nullptr || latest < 0 || !step.device.is_cuda()) continue;
+    if (step.fusion() == nullptr || step.fusion()->factors || latest < 0 || !step.device.is_cuda()) continue;
     const Fusion* before = program.steps[latest].fusion();
     step.fusion()->backwards = before == nullptr || !before->backwards;
   }

@@ -21,6 +21,8 @@ std::string joined_names(std::string names, std::string_view more) {
   return names;
 }
 
+bool may_join(const Step& step) { return !step.fusions.empty() && !step.fusions[0].factors; }
+
 /// One sweep. Steps are known by where they stood at its start, and enter the new order one at a time.
 class Sweep {
  public:
@@ -41,7 +43,7 @@ class Sweep {
       position_[step] = static_cast<int>(order_.size());
       order_.push_back(step);
       const Touches own = touches_[step];
-      while (!steps_[step].fusions.empty() && !steps_[step].stays_late && merge_one(step)) {
+      while (may_join(steps_[step]) && !steps_[step].stays_late && merge_one(step)) {
       }
       for (const int block : own.writes) last_writer_[block] = step;
     }
@@ -106,13 +108,12 @@ class Sweep {
 
   bool merge_one(int later) {
     for (const int earlier : partners(later)) {
-      if (steps_[earlier].fusions.empty() || steps_[earlier].device != steps_[later].device) continue;
+      if (!may_join(steps_[earlier]) || steps_[earlier].device != steps_[later].device) continue;
       std::optional<kernels::Bundle> joined = join_(steps_[earlier], steps_[later]);
       const std::optional<std::vector<int>> needed = joined ? needed_between(earlier, later) : std::nullopt;
       if (!joined || !needed) continue;
       steps_[later].name = joined_names(steps_[earlier].name, steps_[later].name);
       steps_[later].fusions = std::move(*joined);
-      steps_[later].formula = nullptr;
       touches_[later] = steps_[later].touches();
       merged_into_[earlier] = later;
       reorder(earlier, later, *needed);

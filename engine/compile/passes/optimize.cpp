@@ -25,7 +25,7 @@ void optimize(Program& program, std::ostream* log) {
   run("recompute_cheap", recompute_cheap);
   run("recompute_held", recompute_held);
   run("fuse", fuse);
-  run("match_epilogues", match_epilogues);
+  run("fuse_products", fuse_products);
   run("split_column_folds", split_column_folds);
   run("fuse", fuse);
   run("bundle_tiny", bundle_tiny);

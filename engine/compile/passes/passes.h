@@ -25,8 +25,8 @@ void recompute_cheap(Program& program);
 /// Frees a value that is held over the peak of memory, if a later kernel reads all that it is made from anyway.
 void recompute_held(Program& program);
 
-/// Leaves an activation that joined no other fusion to the product before it, if the library has such a kernel.
-void match_epilogues(Program& program);
+/// Moves a product into the fusion that reads it first, where one kernel for both is quicker.
+void fuse_products(Program& program);
 
 /// Shares the folds of long columns among many blocks, and adds the kernel that finishes them.
 void split_column_folds(Program& program);

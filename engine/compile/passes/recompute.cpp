@@ -136,7 +136,6 @@ bool recompute_a_load(Program& program, const Uses& uses, int position) {
     Fusion changed = with_recipe(host, load, recipe);
     if (!changed.sizes()) continue;
     host = std::move(changed);
-    program.steps[position].formula = nullptr;
     return true;
   }
   return false;

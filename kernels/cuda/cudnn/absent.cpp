@@ -15,11 +15,11 @@ bool cudnn::convolve(CudaStream& stream, const Convolution& /*convolution*/) { r
 bool cudnn::attention_built() { return FERRY_CUDNN_FRONTEND; }
 
 #if !FERRY_CUDNN_FRONTEND
-bool flash_attention_accepts(CudaStream& /*stream*/, const Attention& /*problem*/) {
+bool cudnn::accepts(CudaStream& /*stream*/, const Attention& /*problem*/) {
   return cudnn::activity().refuse("ferry was built without cudnn-frontend");
 }
 
-void flash_attention(CudaStream& /*stream*/, const Attention& /*problem*/, const Attention::Addresses& /*addresses*/) {
+void cudnn::attend(CudaStream& /*stream*/, const Attention& /*problem*/, const Attention::Addresses& /*addresses*/) {
   fail("scaled_dot_product_attention", "this build has no flash attention; build ferry with cudnn-frontend");
 }
 #endif

@@ -25,11 +25,11 @@ const FlashGraph* find_graph(const cudnn::Session& session, const Attention& pro
 
 }  // namespace
 
-bool flash_attention_accepts(CudaStream& stream, const Attention& problem) {
+bool cudnn::accepts(CudaStream& stream, const Attention& problem) {
   return find_graph(cudnn::Session(stream), problem) != nullptr;
 }
 
-void flash_attention(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses) {
+void cudnn::attend(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses) {
   constexpr const char* kCall = "scaled_dot_product_attention";
   const cudnn::Session session(stream);
   const FlashGraph* graph = find_graph(session, problem);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "kernels/attention.h"
 #include "kernels/per_thread.h"
 
 namespace ferry::kernels {
@@ -18,6 +19,10 @@ bool available(CudaStream& stream);
 
 /// Whether this build has cudnn-frontend too, which attention needs.
 bool attention_built();
+
+/// As `flash_attention_accepts` and `flash_attention`.
+bool accepts(CudaStream& stream, const Attention& problem);
+void attend(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses);
 
 /// False if cuDNN is not available or refuses; the result is then still to be written.
 bool convolve(CudaStream& stream, const Convolution& convolution);

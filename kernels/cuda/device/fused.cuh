@@ -15,15 +15,42 @@ struct Addresses {
   void* at[Count];
 };
 
+/// Elements that were loaded together. Narrow ones stay in the words that they came in until they are used: to repack
+/// them any sooner would be to wait for the load.
+template <class S, int V, bool Packed>
+struct alignas(sizeof(S) * V) Loaded {
+  using Unit = Choose<Packed && sizeof(S) < 4 && sizeof(S) * V >= 4, u32, S>;
+  static constexpr int kInUnit = sizeof(Unit) / sizeof(S);
+  Unit units[V / kInUnit];
+
+  S operator[](int v) const {
+    if constexpr (kInUnit == 1) {
+      return units[v];
+    } else if constexpr (kHalf<S>) {
+      return {u16(units[v / 2] >> v % 2 * 16)};
+    } else {
+      return S(u8(units[v / 4] >> v % 4 * 8));
+    }
+  }
+};
+
+/// How far a read brings its elements.
+enum class Reach { registers, cache };
+
 /// `V` elements that lie `Step` apart, in one instruction if they are `Packed`.
 template <class S, int V, i64 Step, bool Packed, class I>
-Pack<S, V> read(const void* block, I offset) {
+Loaded<S, V, Packed> read(const void* block, I offset, Reach reach = Reach::registers) {
   const S* from = static_cast<const S*>(block) + offset;
-  if constexpr (Packed) return *reinterpret_cast<const Pack<S, V>*>(from);
-  Pack<S, V> pack;
+  Loaded<S, V, Packed> loaded = {};
+  if (reach == Reach::cache) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+  } else if constexpr (Packed) {
+    loaded = *reinterpret_cast<const Loaded<S, V, Packed>*>(from);
+  } else {
 #pragma unroll
-  for (int v = 0; v < V; ++v) pack.at[v] = from[v * Step];
-  return pack;
+    for (int v = 0; v < V; ++v) loaded.units[v] = from[v * Step];
+  }
+  return loaded;
 }
 
 template <class S, int V, i64 Step, bool Packed, class I, class T>
@@ -35,20 +62,20 @@ void write(void* block, I offset, const T* values) {
 }
 
 template <class T, int V, i64 Step, class I>
-Pack<T, V> indices(I offset) {
-  Pack<T, V> pack;
+Loaded<T, V, false> indices(I offset) {
+  Loaded<T, V, false> pack;
 #pragma unroll
-  for (int v = 0; v < V; ++v) pack.at[v] = T(offset + I(v * Step));
+  for (int v = 0; v < V; ++v) pack.units[v] = T(offset + I(v * Step));
   return pack;
 }
 
 template <class T, int V, i64 Step, bool Normal>
-Pack<T, V> random(const void* generator, u64 draw, u64 offset) {
+Loaded<T, V, false> random(const void* generator, u64 draw, u64 offset) {
   const u64 seed = static_cast<const u64*>(generator)[0], counter = static_cast<const u64*>(generator)[1] + draw;
-  Pack<T, V> pack;
+  Loaded<T, V, false> pack;
 #pragma unroll
   for (int v = 0; v < V; ++v) {
-    pack.at[v] = Normal ? normal<T>(seed, counter, offset + v * Step) : uniform<T>(seed, counter, offset + v * Step);
+    pack.units[v] = Normal ? normal<T>(seed, counter, offset + v * Step) : uniform<T>(seed, counter, offset + v * Step);
   }
   return pack;
 }
@@ -96,18 +123,52 @@ class FusedThread {
         first_pack_(in_turn(block % Part::kTiles, Part::kTiles) * kTile + lane()) {}
 
   __forceinline__ void run() {
+    const auto run_turn = [&](I turn) { run_band(load_band(in_turn(turn, kBands) * kBand)); };
+    start();
+    if constexpr (Part::kChunks == kBands) {
+      run_turn(chunk_);
+    } else {
+#pragma unroll 1
+      for (I turn = chunk_; turn < kBands; turn += Part::kChunks) run_turn(turn);
+    }
+    finish();
+  }
+
+  // The steps of `run`, for a kernel that takes the bands in an order of its own.
+
+  __forceinline__ void start() {
 #pragma unroll
     for (int n = 0; n < N; ++n) of_column_[n] = Part::load_column(blocks_, column(first_pack_ + n * kLanes));
 #pragma unroll
     for (int i = 0; i < kColumnFolds * N * V; ++i) {
       totals_[i / (N * V)][i / V % N][i % V] = identity_of<T>(Part::column_fold(i / (N * V)));
     }
-    if constexpr (Part::kChunks == kBands) {
-      run_band(chunk_);
-    } else {
-#pragma unroll 1
-      for (I band = chunk_; band < kBands; band += Part::kChunks) run_band(band);
+  }
+
+  /// What this thread loads of a band.
+  struct Band {
+    I row;  // its first; the others follow kGroups apart
+    OfRow of_row[U];
+    OfElement elements[U][N];
+  };
+
+  __forceinline__ Band load_band(I top, Reach reach = Reach::registers) const {
+    Band band;
+    band.row = top + group();
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      band.of_row[u] = Part::load_row(blocks_, clamped(band.row + u * kGroups));
+      load_elements(band.row + u * kGroups, first_pack_, band.elements[u], reach);
     }
+    return band;
+  }
+
+  __forceinline__ void run_band(const Band& band) {
+#pragma unroll
+    for (int u = 0; u < U; ++u) run_row(band.row + u * kGroups, band.of_row[u], band.elements[u]);
+  }
+
+  __forceinline__ void finish() const {
     if constexpr (kColumnFolds > 0) store_columns();
   }
 
@@ -122,23 +183,10 @@ class FusedThread {
   static I column(I pack) { return (has_pack(pack) ? pack : kPacks - 1) * V; }
   static I clamped(I row) { return has_row(row) ? row : kRows - 1; }
 
-  __forceinline__ void load_elements(I row, I first_pack, OfElement (&elements)[N]) const {
+  __forceinline__ void load_elements(I row, I first_pack, OfElement (&elements)[N], Reach reach) const {
 #pragma unroll
     for (int n = 0; n < N; ++n)
-      elements[n] = Part::load_element(blocks_, clamped(row), column(first_pack + n * kLanes));
-  }
-
-  __forceinline__ void run_band(I band) {
-    const I top = in_turn(band, kBands) * kBand + group();
-    OfRow of_row[U];
-    OfElement elements[U][N];
-#pragma unroll
-    for (int u = 0; u < U; ++u) {
-      of_row[u] = Part::load_row(blocks_, clamped(top + u * kGroups));
-      load_elements(top + u * kGroups, first_pack_, elements[u]);
-    }
-#pragma unroll
-    for (int u = 0; u < U; ++u) run_row(top + u * kGroups, of_row[u], elements[u]);
+      elements[n] = Part::load_element(blocks_, clamped(row), column(first_pack + n * kLanes), reach);
   }
 
   /// Calls `visit(n, pack, of_column, of_element)` for this thread's packs of a row, in the pass after `Stage` folds.
@@ -155,7 +203,7 @@ class FusedThread {
 #pragma unroll 1
       for (I first = lane(); first < kPacks; first += kTile) {
         OfElement elements[N];
-        load_elements(row, first, elements);
+        load_elements(row, first, elements, Reach::registers);
 #pragma unroll
         for (int n = 0; n < N; ++n) {
           const I pack = first + n * kLanes;
@@ -255,16 +303,19 @@ class FusedThread {
     }
   }
 
+  /// Waits for the threads of this part. The block may have others, which multiply.
+  static void meet() { asm volatile("bar.sync 1, %0;" ::"n"(kLanes * kGroups) : "memory"); }
+
   /// The folds of columns are the first stores.
   __forceinline__ void store_columns() const {
     __shared__ T of_thread[kGroups][kLanes * V];
 #pragma unroll
     for (int i = 0; i < kColumnFolds * N; ++i) {
       const int f = i / N, n = i % N;
-      __syncthreads();
+      meet();
 #pragma unroll
       for (int v = 0; v < V; ++v) of_thread[group()][lane() * V + v] = totals_[f][n][v];
-      __syncthreads();
+      meet();
       for (I at = threadIdx.x; at < kLanes * V; at += kLanes * kGroups) {
         T total = of_thread[0][at];
 #pragma unroll

@@ -1,0 +1,89 @@
+// A product is bound by the tensor cores and a fusion by memory, so in one kernel the two run at once.
+#include <algorithm>
+
+#include "engine/compile/passes/passes.h"
+
+namespace ferry::compiler {
+namespace {
+
+/// A view as one dim, counted back from the last, and all the others as one, if they lie evenly.
+struct Split {
+  Split(const View& view, std::size_t from_end) {
+    const Shape& shape = view.layout.shape;
+    const std::size_t dim = shape.size() - from_end;
+    Walk rest;
+    for (std::size_t d = shape.size(); d-- > 0;) {
+      if (d != dim) rest.then(shape[d], view.layout.strides[d]);
+    }
+    chosen = {shape[dim], view.layout.strides[dim]};
+    if (rest.legs().size() == 1) others = rest.legs()[0];
+    matrix = {view.block, view.layout.offset, others.step, chosen.step};
+  }
+
+  Walk::Leg chosen{}, others{};  // the second has no size if they do not
+  Fusion::Factors::Matrix matrix;
+};
+
+/// `fusion`, making the product's result where it loaded it. It stores that too, in case others read it.
+std::optional<Fusion> with_product(Fusion fusion, const Step& product, const Op::ProductForm& form) {
+  const Split left(product.inputs[form.left], form.left_terms), right(product.inputs[form.right], form.right_terms),
+      out(product.outputs[0], form.columns);
+  const int64_t columns = out.chosen.size;
+  if (out.chosen.step != 1 || out.others != Walk::Leg{left.others.size, columns} || right.others.size != columns) {
+    return std::nullopt;
+  }
+  const Region result = product.outputs[0].region();
+  fusion.factors = {result.dtype, left.chosen.size, left.matrix, right.matrix};
+  if (product.inputs.size() == 3) fusion.factors->bias = Split(product.inputs[2], 1).matrix;
+
+  const auto is_other_part = [&](const auto& use) { return use.region.block == result.block && use.region != result; };
+  if ((fusion.columns != 0 && fusion.columns != columns) || std::ranges::any_of(fusion.values, is_other_part) ||
+      std::ranges::any_of(fusion.stores, is_other_part)) {
+    return std::nullopt;
+  }
+  const auto load = std::ranges::find(fusion.values, result, &Fusion::Value::region);
+  if (load == fusion.values.end()) return std::nullopt;
+  *load = {.kind = Fusion::Value::Kind::product};
+  fusion.columns = columns;
+  if (std::ranges::find(fusion.stores, result, &Fusion::Store::region) == fusion.stores.end()) {
+    fusion.stores.push_back({result, static_cast<int>(load - fusion.values.begin())});
+  }
+  return fusion;
+}
+
+/// The steps whose results step `position` is the first to use, and whose inputs are still the same after it. The
+/// nearest comes first.
+std::vector<int> movable_producers(const Uses& uses, int position) {
+  std::vector<int> producers;
+  for (const int block : uses.of_step[position].reads) {
+    const std::vector<int>& users = uses.users[block];
+    if (users.size() < 2 || users[1] != position || !uses.is_written(block, users[0], users[0])) continue;
+    const auto is_changed = [&](int input) { return uses.is_written(input, users[0], position); };
+    if (std::ranges::none_of(uses.of_step[users[0]].reads, is_changed)) producers.push_back(users[0]);
+  }
+  std::ranges::sort(producers, std::greater());
+  return producers;
+}
+
+}  // namespace
+
+void fuse_products(Program& program) {
+  const Uses uses(program);
+  for (int position = 0; position < std::ssize(program.steps); ++position) {
+    Step& step = program.steps[position];
+    if (step.fusion() == nullptr) continue;
+    for (const int producer : movable_producers(uses, position)) {
+      Step& product = program.steps[producer];
+      const auto form = product.op == nullptr ? std::nullopt : product.op->as_product();
+      std::optional<Fusion> joined = form ? with_product(*step.fusion(), product, *form) : std::nullopt;
+      const auto gains = [&](auto& on) { return gains_by_product(on, *joined); };
+      if (!joined || !kernels::dispatch(backend_of(step.device).compute(), gains)) continue;
+      step.name = concat(product.name, '+', step.name);
+      *step.fusion() = std::move(*joined);
+      product = {product.name, product.device};
+      break;
+    }
+  }
+}
+
+}  // namespace ferry::compiler

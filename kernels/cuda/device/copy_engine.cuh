@@ -1,0 +1,114 @@
+// Hopper's copy engine (TMA) moves tiles between global and shared memory while the threads compute.
+#pragma once
+
+#include "common.cuh"
+#include "tiles.cuh"
+
+namespace ferry::device {
+
+inline u32 shared_address(const void* data) { return u32(__cvta_generic_to_shared(data)); }
+
+/// True for one thread of a warp. The compiler knows that, and so does not loop over the threads that start a copy.
+inline bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, ~0; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+/// A row is 8 pieces of 16 bytes. Each row has them in its own order, so that a column meets every bank.
+struct alignas(1024) Tile {
+  u8 bytes[kTileBytes];
+
+  u8* piece(u32 row, u32 index) { return bytes + row * 128 + (index ^ row % 8) * 16; }
+};
+
+/// Opens each time that its threads have arrived and the bytes that they announced have come.
+class Barrier {
+ public:
+  void init(u32 threads) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(threads)); }
+  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  /// For opening number `opening`, from 0. It knows only odd from even, so the one before must be past.
+  void wait(u32 opening) {
+    asm volatile(
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::"r"(address()),
+        "r"(opening % 2)
+        : "memory");
+  }
+
+  u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+/// Lets the copy engine see what this thread has written to shared memory, new barriers included.
+inline void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// The tile that starts at `column` and `row` of a matrix, which may be one of a grid of them.
+inline void copy_in(Tile& to, Barrier& done, const TensorMap& from, int column, int row, int inner = 0, int outer = 0) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+      "[%2];" ::"r"(shared_address(&to)),
+      "l"(&from), "r"(done.address()), "r"(column), "r"(row), "r"(inner), "r"(outer)
+      : "memory");
+}
+
+template <class T>
+void copy_in(T& to, Barrier& done, const T* from) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(&to)),
+               "l"(from), "n"(sizeof(T)), "r"(done.address())
+               : "memory");
+}
+
+inline void copy_out(const Tile& from, const TensorMap& to, int column, int row, int inner, int outer) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(
+                   shared_address(&from)),
+               "l"(&to), "r"(column), "r"(row), "r"(inner), "r"(outer)
+               : "memory");
+}
+
+/// Until the tiles that this thread sent have been read.
+inline void wait_for_copies_out() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+/// Buffers that are filled in turn, and read by `Warps` warps. The last warp to finish with one starts its next copy,
+/// so no warp waits for another and none is set aside to copy.
+template <int Stages, int Warps>
+class Ring {
+ public:
+  void init() {
+    for (int stage = 0; stage < Stages; ++stage) {
+      filled_[stage].init(1);
+      finished_[stage] = 0;
+    }
+  }
+
+  /// The barrier for the copies of `turn`.
+  Barrier& fill(u32 turn, u32 bytes) {
+    filled_[turn % Stages].arrive_expecting(bytes);
+    return filled_[turn % Stages];
+  }
+
+  void wait(u32 turn) { filled_[turn % Stages].wait(turn / Stages); }
+
+  /// Each warp calls it. One thread of the last calls `start` with the next turn of that buffer.
+  template <class Start>
+  __forceinline__ void release(u32 turn, Start start) {
+    const bool is_last = threadIdx.x % 32 == 0 && atomicInc(&finished_[turn % Stages], Warps - 1) == Warps - 1;
+    if (__any_sync(~0U, is_last) && is_elected()) start(turn + Stages);
+    __syncwarp();
+  }
+
+ private:
+  Barrier filled_[Stages];
+  u32 finished_[Stages];
+};
+
+}  // namespace ferry::device

@@ -1,0 +1,162 @@
+// A fused kernel that makes one of its operands itself, as a product on Hopper's tensor cores.
+//
+// A block keeps to one strip of columns and goes down it a patch at a time. Two groups of warps multiply, round the
+// patch as a product's own kernel would, and leave it in shared memory. The block's first group is an ordinary fused
+// kernel that finds it there. So their math and their traffic run while the next patch is multiplied.
+#pragma once
+
+#include "fused.cuh"
+#include "product_job.cuh"
+#include "tensor_cores.cuh"
+
+namespace ferry::device {
+
+/// `S` is the type of the factors and of the result, and each sum has `TermCount` terms.
+template <class Part, class S, int TermCount, Terms Left, Terms Right, bool Biased>
+class ProductBlock {
+  static constexpr u32 kSteps = (TermCount + kTileSide - 1) / kTileSide, kRows = Part::kRows, kChunks = Part::kChunks;
+  static_assert(Part::kLanes * Part::V == kPatchColumns && Part::V == 8 && Part::N == 1);
+  static_assert(Part::kLanes * Part::kGroups == kGroupThreads);
+
+  struct Stage {
+    Tile left[kTilesDown], right[kTilesAcross];
+  };
+
+  struct Shared {
+    Tile patch[kTilesDown][kTilesAcross];
+    Stage stages[kProductStages];
+    Ring<kProductStages, kTilesDown * 4> ring;
+    Barrier written[kTilesDown], read[kTilesDown];  // of each row of the patch's tiles
+  };
+  static_assert(sizeof(Shared) == kProductSharedBytes);
+
+ public:
+  __forceinline__ static void run(const ProductJob& job, void* const* blocks) {
+    if (warp_in_block() == 0 && is_elected()) {
+      shared().ring.init();
+      for (Barrier& barrier : shared().written) barrier.init(kGroupThreads);
+      for (Barrier& barrier : shared().read) barrier.init(kGroupThreads);
+      publish_shared();
+      for (u32 turn = 0; turn < kProductStages; ++turn) fetch(job, turn);
+    }
+    __syncthreads();
+    const int group = group_in_block();
+    group == 0 ? finish_patches(blocks) : multiply_patches(job, group - 1);
+  }
+
+ private:
+  static Shared& shared() {
+    extern __shared__ __align__(1024) u8 memory[];
+    return *reinterpret_cast<Shared*>(memory);
+  }
+
+  static u32 first_column() { return blockIdx.x % Part::kTiles * kPatchColumns; }
+  static u32 first_row(u32 patch) { return (blockIdx.x / Part::kTiles + patch * kChunks) * kPatchRows; }
+
+  template <Terms Lie, int Count>
+  __forceinline__ static void fetch_tiles(Tile (&to)[Count], Barrier& done, const TensorMap& from, u32 first,
+                                          u32 term) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const u32 place = first + i * kTileSide;
+      copy_in(to[i], done, from, Lie == Terms::along ? term : place, Lie == Terms::along ? place : term);
+    }
+  }
+
+  __forceinline__ static void fetch(const ProductJob& job, u32 turn) {
+    const u32 row = first_row(turn / kSteps), term = turn % kSteps * kTileSide;
+    if (row >= kRows) return;
+    Stage& stage = shared().stages[turn % kProductStages];
+    Barrier& done = shared().ring.fill(turn, sizeof(Stage));
+    fetch_tiles<Left>(stage.left, done, job.left, row, term);
+    fetch_tiles<Right>(stage.right, done, job.right, first_column(), term);
+  }
+
+  __forceinline__ static void multiply_patches(const ProductJob& job, int group) {
+    const Pack<u32, 4> bias = Biased ? share_of_bias(job) : Pack<u32, 4>{};
+    const auto refill = [&](u32 turn) { fetch(job, turn); };
+    u32 turn = 0;
+#pragma unroll 1
+    for (u32 patch = 0; first_row(patch) < kRows; ++patch) {
+      Sums<kPatchColumns> sums;
+      const auto step = [&]<Old Sum>() {
+        const Stage& stage = shared().stages[turn % kProductStages];
+        shared().ring.wait(turn++);
+        begin_products();
+        multiply<S, Sum>(sums, Factor<Left>{stage.left[group]}, Factor<Right>{stage.right[0]});
+        end_products();
+      };
+      step.template operator()<Old::dropped>();
+#pragma unroll 1
+      for (u32 i = 1; i < kSteps; ++i) {
+        step.template operator()<Old::kept>();
+        wait_for_products<1>();
+        shared().ring.release(turn - 2, refill);
+      }
+      wait_for_products();
+      sums.pin();
+      shared().ring.release(turn - 1, refill);
+
+      if (patch > 0) shared().read[group].wait(patch - 1);
+#pragma unroll
+      for (int tile = 0; tile < kTilesAcross; ++tile) {
+        f32* of_tile = sums.at + tile * Sums<kTileSide>::kCount;
+        if constexpr (Biased) add_bias(of_tile, bias, tile);
+        Fragment<S>::rounded(of_tile).store(shared().patch[group][tile]);
+      }
+      shared().written[group].arrive();
+    }
+  }
+
+  /// There are no registers for all the bias that a thread needs. So the 8 quads of a warp each hold that of 32
+  /// columns.
+  __forceinline__ static Pack<u32, 4> share_of_bias(const ProductJob& job) {
+    Pack<u32, 4> pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 column = first_column() + threadIdx.x % 32 / 4 * 32 + Sums<32>::column(4 * i);
+      pairs.at[i] = column < Part::kColumns ? static_cast<const u32*>(job.bias)[column / 2] : 0;
+    }
+    return pairs;
+  }
+
+  __forceinline__ static void add_bias(f32* sums, const Pack<u32, 4>& bias, int tile) {
+    Fragment<S> spread;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int holder = threadIdx.x % 4 + (tile * 8 + i) / 4 * 4;
+      spread.pairs[2 * i] = spread.pairs[2 * i + 1] = __shfl_sync(~0U, bias.at[i % 4], holder);
+    }
+#pragma unroll
+    for (int i = 0; i < 32; ++i) sums[i] += spread[i];
+  }
+
+  /// Four warps cannot hide the time that memory takes. So a band is asked into the cache 32 rows ahead, and loaded
+  /// while the one before it is computed.
+  __forceinline__ static void finish_patches(void* const* blocks) {
+    constexpr u32 kBand = Part::kGroups * Part::U, kBands = kPatchRows / kBand, kAhead = 32 / kBand;
+    const auto top = [](u32 band) { return first_row(band / kBands) + band % kBands * kBand; };
+    const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    FusedThread<Part> thread(blocks, blockIdx.x);
+    thread.start();
+    auto next = thread.load_band(top(0));
+#pragma unroll 1
+    for (u32 band = 0; top(band) < kRows; ++band) {
+      auto loaded = next;
+      if (top(band + 1) < kRows) next = thread.load_band(top(band + 1));
+      if (top(band + kAhead) < kRows) thread.load_band(top(band + kAhead), Reach::cache);
+      const u32 half = band % kBands * kBand / kTileSide, row = band * kBand % kTileSide;
+      if (row == 0) shared().written[half].wait(band / kBands);
+#pragma unroll
+      for (int u = 0; u < Part::U; ++u) {
+        const u8* piece = shared().patch[half][lane / 8].piece(row + u * Part::kGroups + warp, lane % 8);
+        loaded.elements[u][0].product = *reinterpret_cast<const Loaded<S, 8, true>*>(piece);
+      }
+      if (row + kBand == kTileSide) shared().read[half].arrive();
+      thread.run_band(loaded);
+    }
+    thread.finish();
+  }
+};
+
+}  // namespace ferry::device

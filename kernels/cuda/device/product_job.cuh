@@ -1,0 +1,25 @@
+// What the host and the kernel of product.cuh agree on. The host includes this file too.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#include "tiles.cuh"
+#else
+#include "kernels/cuda/device/tiles.cuh"
+#endif
+
+namespace ferry::device {
+
+/// A block makes a patch of 2 x 4 tiles at a time, with a group of warps for each row of tiles.
+constexpr int kTilesDown = 2, kTilesAcross = 4, kProductStages = 3;
+constexpr int kPatchRows = kTilesDown * kTileSide, kPatchColumns = kTilesAcross * kTileSide;
+
+/// The patch, the stages of the factors, and the barriers.
+constexpr int kProductSharedBytes =
+    (kTilesDown * kTilesAcross + kProductStages * (kTilesDown + kTilesAcross)) * kTileBytes + 1024;
+
+struct ProductJob {
+  TensorMap left, right;
+  const void* bias;  // or null
+};
+
+}  // namespace ferry::device

@@ -1,0 +1,165 @@
+// Hopper's tensor cores (wgmma). A *group* of four warps multiplies 64 rows, 16 to a warp, and goes on while that runs.
+#pragma once
+
+#include "copy_engine.cuh"
+
+namespace ferry::device {
+
+/// The same for a whole warp, and the compiler knows it.
+inline int warp_in_block() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
+inline int group_in_block() { return warp_in_block() / 4; }
+
+/// A thread's share of a group's 64 x `Columns` sums. Four neighbouring threads share two rows.
+template <int Columns>
+struct Sums {
+  static constexpr int kCount = Columns / 2;
+  f32 at[kCount];
+
+  static constexpr int which_row(int i) { return i / 2 % 2; }
+  static int row(int which) { return threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 32 / 4 + which * 8; }
+  static int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+  /// Keeps the compiler from moving their use across this point. It does not know that a product runs late.
+  __forceinline__ void pin() {
+#pragma unroll
+    for (f32& sum : at) asm volatile("" : "+f"(sum)::"memory");
+  }
+};
+
+/// A thread's share of a tile, two elements to a register, in the order of `Sums`.
+template <class T>
+struct Fragment {
+  static constexpr int kPairs = 16;
+  u32 pairs[kPairs];
+
+  __forceinline__ static Fragment rounded(const f32* sums) {
+    Fragment made;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if constexpr (kSame<T, bf16>) {
+        made.pairs[i] = to_bf16_pair(sums[2 * i], sums[2 * i + 1]);
+      } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(made.pairs[i]) : "f"(sums[2 * i + 1]), "f"(sums[2 * i]));
+      }
+    }
+    return made;
+  }
+
+  f32 operator[](int i) const { return widen(T{u16(pairs[i / 2] >> i % 2 * 16)}); }
+
+  __forceinline__ void load(Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
+                   : "r"(address(tile, i))
+                   : "memory");
+    }
+  }
+
+  __forceinline__ void store(Tile& tile) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(pairs[i]),
+                   "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3]), "r"(address(tile, i))
+                   : "memory");
+    }
+  }
+
+ private:
+  static u32 address(Tile& tile, int pair) {
+    const u32 row = threadIdx.x % kGroupThreads / 32 * 16 + threadIdx.x % 16;
+    return shared_address(tile.piece(row, pair / 2 + threadIdx.x % 32 / 16));
+  }
+};
+
+/// Where the terms of one sum lie in a tile: along a row, or down a column.
+enum class Terms { along, down };
+
+/// A factor in shared memory. One that is wider than a tile goes on in the next tiles.
+template <Terms Lie>
+struct Factor {
+  static constexpr int kDown = Lie == Terms::down;
+  const Tile& first;
+
+  /// Of the 16 terms of `step`. Its fields, in units of 16 bytes: the start, the next tile, the next 8 rows; then the
+  /// order of a row's pieces.
+  u64 descriptor(int step) const {
+    const u32 low = shared_address(&first) / 16 % (1 << 14) + (kTileBytes / 16 << 16) + step * (kDown ? 128 : 2);
+    return u64(1024 / 16 | 1 << 30) << 32 | low;
+  }
+};
+
+// An instruction names each of its registers.
+// clang-format off
+#define FERRY_32_PLACES \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, " \
+  "%23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FERRY_128_PLACES FERRY_32_PLACES ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, " \
+  "%74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, " \
+  "%95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
+  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define FERRY_4_SUMS(use, at) use((at)[0]), use((at)[1]), use((at)[2]), use((at)[3])
+#define FERRY_16_SUMS(use, at) \
+  FERRY_4_SUMS(use, at), FERRY_4_SUMS(use, at + 4), FERRY_4_SUMS(use, at + 8), FERRY_4_SUMS(use, at + 12)
+#define FERRY_32_SUMS(use, at) FERRY_16_SUMS(use, at), FERRY_16_SUMS(use, at + 16)
+#define FERRY_64_SUMS(use, at) FERRY_32_SUMS(use, at), FERRY_32_SUMS(use, at + 32)
+#define FERRY_128_SUMS(use, at) FERRY_64_SUMS(use, at), FERRY_64_SUMS(use, at + 64)
+#define FERRY_MULTIPLY_AS(type, use, columns, count, tail, ...)                                                     \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" FERRY_##count##_PLACES "}, " \
+               tail ";" : FERRY_##count##_SUMS(use, sums.at) : __VA_ARGS__)
+#define FERRY_MULTIPLY(...)                                                         \
+  if constexpr (kSame<T, bf16>) {                                                   \
+    if (adds) FERRY_MULTIPLY_AS("bf16", "+f", __VA_ARGS__, "n"(1));                 \
+    else FERRY_MULTIPLY_AS("bf16", "=f", __VA_ARGS__, "n"(0));                      \
+  } else {                                                                          \
+    if (adds) FERRY_MULTIPLY_AS("f16", "+f", __VA_ARGS__, "n"(1));                  \
+    else FERRY_MULTIPLY_AS("f16", "=f", __VA_ARGS__, "n"(0));                       \
+  }
+// clang-format on
+
+/// What a product does with the sums that were there.
+enum class Old { dropped, kept };
+
+/// Starts a product of 64 terms for each sum.
+template <class T, Old Sum, int Columns, Terms A, Terms B>
+__forceinline__ void multiply(Sums<Columns>& sums, Factor<A> a, Factor<B> b) {
+  static_assert(Columns == 64 || Columns == 256);
+#define FERRY_FACTORS "l"(a.descriptor(step)), "l"(b.descriptor(step)), "n"(Factor<A>::kDown), "n"(Factor<B>::kDown)
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const bool adds = Sum == Old::kept || step > 0;
+    if constexpr (Columns == 64) {
+      FERRY_MULTIPLY(64, 32, "%32, %33, %36, 1, 1, %34, %35", FERRY_FACTORS)
+    } else {
+      FERRY_MULTIPLY(256, 128, "%128, %129, %132, 1, 1, %130, %131", FERRY_FACTORS)
+    }
+  }
+}
+
+template <class T, Old Sum, Terms B>
+__forceinline__ void multiply(Sums<64>& sums, const Fragment<T>& a, Factor<B> b) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const bool adds = Sum == Old::kept || step > 0;
+    const u32* own = a.pairs + 4 * step;
+    FERRY_MULTIPLY(64, 32, "{%32, %33, %34, %35}, %36, %38, 1, 1, %37", FERRY_4_SUMS("r", own), "l"(b.descriptor(step)),
+                   "n"(Factor<B>::kDown))
+  }
+}
+
+/// Comes between this thread's writes to registers and the products that use them.
+inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+/// Ends a batch of products.
+inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Until at most the latest `Running` batches are unfinished.
+template <int Running = 0>
+void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
+}
+
+}  // namespace ferry::device

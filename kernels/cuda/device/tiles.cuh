@@ -1,0 +1,16 @@
+// Tiles of 64 x 64 halves, and how Hopper's copy engine (TMA) brings them to shared memory. The host includes this too.
+#pragma once
+
+namespace ferry::device {
+
+constexpr int kTileSide = 64, kTileBytes = kTileSide * kTileSide * 2;
+
+/// A group of four warps multiplies tiles together.
+constexpr int kGroupThreads = 128;
+
+/// Tells the copy engine how a tensor lies in memory. Beyond its edges, loads give zeros and stores are dropped.
+struct alignas(64) TensorMap {
+  unsigned char opaque[128];
+};
+
+}  // namespace ferry::device

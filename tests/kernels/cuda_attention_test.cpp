@@ -1,0 +1,141 @@
+// Heads of 64 features may have ferry's own kernels. The others are cuDNN's.
+#include "kernels/cuda/launch.h"
+#include "tests/kernels/cudnn_checks.h"
+#include "tests/kernels/hopper.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+namespace {
+
+Device device_with_flash() {
+  if (!cudnn::attention_built()) SKIP("built without cudnn-frontend");
+  return device_with_cudnn();
+}
+
+/// Attention on a projection [batch, length, 3 * heads * features], as a transformer calls it.
+Tensor on_packed(const Tensor& projection, const AttentionOptions& options, std::int64_t features = 32) {
+  List parts = chunk(projection, 3, 2);
+  for (Tensor& part : parts) part = transpose(unflatten(part, 2, {-1, features}), 1, 2);
+  return flatten(transpose(scaled_dot_product_attention(parts[0], parts[1], parts[2], options), 1, 2), 2);
+}
+
+/// That the three passes are all that is launched, and that they match the decomposition and repeat.
+void check_own_attention(const Operation& operation, const std::vector<Shape>& shapes, DType dtype) {
+  const Device device = hopper_device();
+  List inputs;
+  for (const Shape& shape : shapes) inputs.push_back(randn(shape, {dtype, device, true}));
+  const std::uint64_t launches = kernels::cuda::launch_count();
+  const Tensor out = operation(inputs);
+  grad({out}, inputs, {.grad_outputs = {out.detach()}});
+  CHECK(kernels::cuda::launch_count() - launches == 3);
+  check_repeats(operation, shapes, dtype, device, 0);
+}
+
+}  // namespace
+
+TEST_CASE("flash attention matches its decomposition", "[cudnn][gpu]") {
+  const Device device = device_with_flash();
+  const auto causal = [](const List& in) { return on_packed(in[0], {.is_causal = true}); };
+  const auto plain = [](const List& in) { return scaled_dot_product_attention(in[0], in[1], in[2], {.scale = 0.2}); };
+  const auto skewed = [](const List& in) {
+    return scaled_dot_product_attention(in[0], in[1], slice(in[2], -1, 1), {.is_causal = true});
+  };
+  check_cudnn(causal, {{2, 256, 3 * 128}}, bf16, device, 2);
+  check_cudnn(causal, {{1, 37, 3 * 64}}, f16, device, 2);
+  check_cudnn(plain, {{2, 3, 50, 32}, {2, 1, 131, 32}, {2, 1, 131, 16}}, f16, device, 2);
+  check_cudnn(skewed, {{2, 70, 16}, {2, 20, 16}, {2, 20, 17}}, bf16, device, 2);
+}
+
+TEST_CASE("flash attention takes masks that hide whole blocks and whole rows", "[cudnn][gpu]") {
+  const Device device = device_with_flash();
+  const Tensor allowed = arange(328, {i64, device}) >= tensor({0, 300}, {2, 1, 1, 1}, {i64, device});
+  const Tensor slopes = randn({2, 328, 328}, {f32, device});
+  for (const DType dtype : {bf16, f16}) {
+    check_cudnn([&](const List& in) { return on_packed(in[0], {.mask = allowed, .is_causal = true}, 64); },
+                {{2, 328, 3 * 128}}, dtype, device, 2);
+    check_cudnn([&](const List& in) { return on_packed(in[0], {.mask = slopes}, 64); }, {{2, 328, 3 * 128}}, dtype,
+                device, 2);
+  }
+}
+
+TEST_CASE("flash attention copies neither a packed projection nor its result", "[cudnn][gpu]") {
+  const Device device = device_with_flash();
+  const Tensor projection = randn({2, 256, 3 * 128}, {bf16, device});
+  const std::size_t before = memory_stats(device).live_bytes, result_bytes = 2 * 256 * 128 * 2;
+  reset_peak_memory(device);
+  CHECK(on_packed(projection, {.is_causal = true}).is_contiguous());
+  CHECK(memory_stats(device).peak_bytes - before < 2 * result_bytes);
+}
+
+TEST_CASE("flash attention writes the gradient of a packed projection in place", "[cudnn][gpu]") {
+  const Device device = device_with_flash();
+  const Tensor projection = randn({2, 256, 3 * 128}, {bf16, device, true});
+  const Tensor out = on_packed(projection, {.is_causal = true}), incoming = randn_like(out);
+  const std::uint64_t before = kernels::cuda::launch_count();
+  CHECK(grad(out, projection, {.grad_outputs = {incoming}}).is_contiguous());
+  CHECK(kernels::cuda::launch_count() == before);
+}
+
+TEST_CASE("flash attention has a second derivative", "[cudnn][gpu]") {
+  const auto gradient = [](const List& in) {
+    return grad(sum(square(on_packed(in[0], {.is_causal = true}).to(f32))), in[0], {.create_graph = true});
+  };
+  const Device device = device_with_flash();
+  const std::uint64_t before = cudnn::activity().runs;
+  const Tensor got = outcome(gradient, {{1, 37, 3 * 64}}, f16, device)[1].to(f32);
+  CHECK(cudnn::activity().runs > before);
+  const Scoped general(modes().decompose, true);
+  const Tensor wanted = outcome(gradient, {{1, 37, 3 * 64}}, f16, device)[1].to(f32);
+  CHECK((norm(got - wanted) / norm(wanted)).item() < 3e-3);
+}
+
+TEST_CASE("flash attention repeats to the bit in deterministic mode", "[cudnn][gpu]") {
+  const auto causal = [](const List& in) { return on_packed(in[0], {.is_causal = true}); };
+  check_repeats(causal, {{4, 1024, 3 * 256}}, bf16, device_with_flash(), 2);
+}
+
+TEST_CASE("ferry's attention takes a packed projection, and more heads than the cache holds", "[gpu]") {
+  const auto causal = [](const List& in) { return on_packed(in[0], {.is_causal = true}, 64); };
+  check_own_attention(causal, {{5, 1024, 3 * 11 * 64}}, bf16);
+  check_own_attention(causal, {{1, 37, 3 * 64}}, f16);
+}
+
+TEST_CASE("ferry's attention takes any numbers of queries and keys", "[gpu]") {
+  constexpr std::array<std::int64_t, 8> kLengths{2, 63, 64, 65, 128, 129, 330, 700};
+  const auto causal = [](const List& in) {
+    return scaled_dot_product_attention(in[0], in[1], in[2], {.is_causal = true, .scale = 0.1});
+  };
+  for (const std::int64_t queries : kLengths) {
+    for (const std::int64_t keys : kLengths) {
+      CAPTURE(queries, keys);
+      check_own_attention(causal, {{2, 3, queries, 64}, {2, 3, keys, 64}, {2, 3, keys, 64}},
+                          keys % 2 == 0 ? bf16 : f16);
+    }
+  }
+}
+
+TEST_CASE("without a mask, ferry's backward follows cuDNN's forward, if there is one", "[gpu]") {
+  const auto plain = [](const List& in) { return scaled_dot_product_attention(in[0], in[1], in[2]); };
+  const Device device = hopper_device();
+  auto& stream = static_cast<kernels::CudaStream&>(kernels::cuda_backend(device.index()).compute());
+  const bool with_cudnn = cudnn::attention_built() && cudnn::available(stream);
+  for (const auto& [queries, keys] : {std::pair(197, 197), {70, 600}, {513, 9}}) {
+    check_cudnn(plain, {{2, 3, queries, 64}, {2, 3, keys, 64}, {2, 3, keys, 64}}, bf16, device, with_cudnn ? 1 : 0);
+  }
+}
+
+TEST_CASE("ferry's attention follows scores that rise, fall or lie far from zero", "[gpu]") {
+  const Device device = hopper_device();
+  for (const double slope : {-0.5, 0.05, 0.5}) {
+    for (const DType dtype : {bf16, f16}) {
+      CAPTURE(slope, dtype);
+      const Tensor rising = (arange(400, {f32, device}) - 200) * slope, noise = randn({2, 400, 63}, {dtype, device});
+      const Tensor q = cat({8 * ones({2, 400, 1}, {dtype, device}), noise}, 2), v = randn_like(q);
+      const Tensor k = cat({expand(unsqueeze(rising, 1), {2, 400, 1}).to(dtype), noise}, 2);
+      const Tensor got = scaled_dot_product_attention(q, k, v, {.is_causal = true}).to(f32);
+      const Tensor wanted = scaled_dot_product_attention(q.to(f32), k.to(f32), v.to(f32), {.is_causal = true});
+      CHECK((norm(got - wanted) / norm(wanted)).item() < (dtype == bf16 ? 5e-3 : 1e-3));
+    }
+  }
+}

@@ -1,0 +1,110 @@
+// Products that compile makes inside the fused kernel that reads them. The sizes are large enough for that to pay.
+#include "tests/engine/compiled_checks.h"
+#include "tests/kernels/hopper.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+namespace {
+
+/// Small whole numbers: their products and sums are exact, so any wrong term shows.
+Tensor whole_numbers(const Shape& shape, DType dtype = bf16) {
+  return randint(-2, 3, shape, {.device = hopper_device()}).to(dtype);
+}
+
+std::ptrdiff_t fused_products(const Profile& profile) {
+  return std::ranges::count_if(profile.kernels, [](const Profile::Kernel& kernel) {
+    return kernel.name.starts_with("linear+") || kernel.name.starts_with("matmul+") ||
+           kernel.name.starts_with("conv2d+");
+  });
+}
+
+}  // namespace
+
+TEST_CASE("a fused product takes either factor either way, with ragged edges", "[compile][gpu]") {
+  constexpr std::int64_t kRows = 16392, kColumns = 1000;
+  for (const int layout : {0, 1, 2, 3}) {
+    CAPTURE(layout);
+    const DType dtype = layout % 3 == 0 ? bf16 : f16;
+    const std::int64_t terms = std::array{8, 64, 136, 328}.at(layout);
+    const auto matrix = [&](std::int64_t rows, bool by_columns) {
+      if (by_columns) return transpose(whole_numbers({terms, rows}, dtype), 0, 1);
+      return slice(whole_numbers({rows, terms + 16}, dtype), 1, 8, terms + 8);
+    };
+    const Tensor x = matrix(kRows, layout % 2 == 1), weight = matrix(kColumns, layout / 2 == 1);
+    const ListMap layer = [&](const List& in) {
+      const Tensor y = linear(x, weight, in[0]);
+      return List{y, relu(y + in[1]) * in[2]};
+    };
+    const List inputs{whole_numbers({kColumns}, dtype), whole_numbers({kRows, kColumns}, dtype),
+                      whole_numbers({kRows, 1}, dtype)};
+    CHECK(fused_products(check_compiled(layer, inputs, 0)) == 1);
+  }
+}
+
+TEST_CASE("a fused product folds columns, counts them and writes in place", "[compile][gpu]") {
+  const Tensor weight = whole_numbers({96, 760});
+  const ListMap layer = [&](const List& in) {
+    const Tensor y = matmul(in[0], weight);
+    y *= 2;
+    const Tensor kept = where(arange(760, {f32, y.device()}) < 300, y, 0);
+    return List{y, kept, sum(kept.to(f32), 0), max(y, 0)};
+  };
+  CHECK(fused_products(check_compiled(layer, {whole_numbers({30001, 96})}, 0)) == 1);
+}
+
+TEST_CASE("a fused product sees its factors as they were", "[compile][gpu]") {
+  const ListMap overwritten = [](const List& in) {
+    const Tensor x = in[0].clone(), y = linear(x, in[1]);
+    x.copy_(relu(y));
+    return List{x};
+  };
+  const ListMap dead_after = [](const List& in) {
+    const Tensor x = linear(in[0], in[1]);
+    return List{x, linear(x, in[1]) + in[0]};
+  };
+  const ListMap residual = [](const List& in) {
+    const Tensor x = relu(in[0]);
+    return List{linear(x + linear(x, in[1]), in[1])};
+  };
+  const List inputs{whole_numbers({32768, 512}), (rand({512, 512}, {f32, hopper_device()}) < 0.02).to(bf16)};
+  CHECK(fused_products(check_compiled(overwritten, inputs, 0)) == 0);
+  CHECK(fused_products(check_compiled(dead_after, inputs, 0)) == 1);
+  CHECK(fused_products(check_compiled(residual, inputs, 0)) == 1);
+}
+
+TEST_CASE("an activation joins the product before it, forward and backward", "[compile][gpu]") {
+  const Options on{bf16, hopper_device()};
+  const ListMap layers = [](const List& x) { return List{linear(gelu(linear(x[0], x[1], x[2])), x[3])}; };
+  const List inputs{randn({8, 1024, 768}, on), randn({2048, 768}, on) / 28, randn({2048}, on),
+                    randn({768, 2048}, on) / 45};
+  CHECK(fused_products(check_compiled(with_gradients(layers), inputs, 1e-2)) == 2);
+}
+
+TEST_CASE("a convolution of one tap is a product, forward and backward", "[compile][gpu]") {
+  const ListMap widening = [](const List& x) { return List{relu(conv2d(x[0], x[1]))}; };
+  const ListMap narrowing = [](const List& x) { return List{conv2d(relu(x[0]), x[1])}; };
+  const auto images = [](std::int64_t channels) { return whole_numbers({32, channels, 28, 27}).to(channels_last); };
+  CHECK(fused_products(check_compiled(widening, {images(64), whole_numbers({512, 64, 1, 1})}, 0)) == 1);
+  CHECK(fused_products(
+            check_compiled(with_gradients(narrowing), {images(512), whole_numbers({64, 512, 1, 1})}, 1e-2)) == 1);
+}
+
+TEST_CASE("a product that the kernel cannot take stays the library's", "[compile][gpu]") {
+  const ListMap activated = [](const List& x) { return List{relu(matmul(x[0], x[1]))}; };
+  const ListMap normed = [](const List& x) {
+    const Tensor y = matmul(x[0], x[1]);
+    return List{y - max(y, -1, true)};
+  };
+  const ListMap in_part = [](const List& x) { return List{relu(slice(matmul(x[0], x[1]), 1, 8))}; };
+  const auto stays = [](const ListMap& function, const Shape& left, const Shape& right, DType dtype = bf16) {
+    return fused_products(check_compiled(function, {whole_numbers(left, dtype), whole_numbers(right, dtype)}, 0)) == 0;
+  };
+  CHECK(!stays(activated, {16384, 64}, {64, 1024}));
+  CHECK(stays(activated, {16384, 64}, {64, 1024}, f32));
+  CHECK(stays(activated, {16384, 63}, {63, 1024}));
+  CHECK(stays(activated, {16384, 64}, {64, 1020}));
+  CHECK(stays(activated, {2, 8192, 64}, {2, 64, 1024}));
+  CHECK(stays(normed, {16384, 64}, {64, 1024}));
+  CHECK(stays(in_part, {16384, 64}, {64, 1024}));
+}
