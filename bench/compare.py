@@ -5,12 +5,14 @@ Each run is a process of its own with empty caches. Run it with a Python that ha
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 # PyTorch's quickest modes on an H100. Autotuning the large models takes minutes, and gains gpt2 about 1%.
@@ -28,6 +30,14 @@ BEST_MODES = {
 TOLERANCES = {"toy": 1e-4, "mlp": 1e-3}
 BF16_TOLERANCE = 3e-2
 
+# Training amplifies roundings. So PyTorch is run again with the batch shuffled, and ferry may be as far from its curves
+# as they are from one another.
+RERUNS = 4
+
+
+def gap_between(a: list[float], b: list[float]) -> float:
+    return max(abs(x - y) for x, y in zip(a, b, strict=True)) / b[0]
+
 
 @dataclass
 class Run:
@@ -35,10 +45,17 @@ class Run:
     warm_up_s: float
     peak_gib: float
     losses: list[float]
+    reruns: list[list[float]] = field(default_factory=list)
     peer: str = ""
 
+    def curves(self) -> list[list[float]]:
+        return [self.losses, *self.reruns]
+
     def gap_to(self, other: "Run") -> float:
-        return max(abs(a - b) for a, b in zip(self.losses, other.losses, strict=True)) / other.losses[0]
+        return statistics.median(gap_between(self.losses, curve) for curve in other.curves())
+
+    def noise(self) -> float:
+        return max(itertools.starmap(gap_between, itertools.combinations(self.curves(), 2)))
 
 
 def run_cold(command: list[str]) -> Run:
@@ -57,7 +74,7 @@ def run_cold(command: list[str]) -> Run:
 
 
 def run_both(measure: Path, workload: str, modes: list[str], steps: int) -> tuple[Run, dict[str, Run]]:
-    peer = [sys.executable, str(Path(__file__).with_name("torch_workloads.py")), workload]
+    peer = [sys.executable, str(Path(__file__).with_name("torch_workloads.py")), "--reruns", str(RERUNS), workload]
     with tempfile.NamedTemporaryFile(suffix=".safetensors") as start:
         ours = run_cold([str(measure), workload, "--steps", str(steps), "--save-start", start.name])
         return ours, {mode: run_cold([*peer, mode, "--steps", str(steps), "--start", start.name]) for mode in modes}
@@ -77,18 +94,21 @@ def main() -> int:
             parser.error(f"there is no workload {name}; choose from {', '.join(BEST_MODES)}")
 
     lines, curves, status, peer = [], {}, 0, ""
-    print("workload    ferry us    torch us  speed-up  mode             peak GiB     warm-up s  loss gap", flush=True)
+    print(
+        "workload    ferry us    torch us  speed-up  mode             peak GiB     warm-up s  loss gap     noise",
+        flush=True,
+    )
     for name, modes in chosen:
         ours, theirs = run_both(
             arguments.measure.resolve(), name, (modes or BEST_MODES[name]).split(","), arguments.steps
         )
         mode, best = min(theirs.items(), key=lambda entry: entry[1].us)
-        agrees = ours.gap_to(best) <= TOLERANCES.get(name, BF16_TOLERANCE)
+        agrees = ours.gap_to(best) <= max(TOLERANCES.get(name, BF16_TOLERANCE), best.noise())
         status, peer = status or int(not agrees), best.peer
         print(
             f"{name:9}{ours.us:11.1f} {best.us:11.1f} {best.us / ours.us:8.2f}x  {mode:14}"
             f"{ours.peak_gib:6.2f}{best.peak_gib:6.2f} {ours.warm_up_s:6.1f}{best.warm_up_s:6.1f}"
-            f"{ours.gap_to(best):10.1e}{'' if agrees else '  THE LOSSES DISAGREE'}",
+            f"{ours.gap_to(best):10.1e}{best.noise():10.1e}{'' if agrees else '  THE LOSSES DISAGREE'}",
             flush=True,
         )
         figures = {
@@ -97,7 +117,7 @@ def main() -> int:
             for side, run in (("ferry", ours), ("torch", best))
         }
         lines.append(json.dumps({"workload": name, "torch_mode": mode} | figures) + "\n")
-        curves[name] = {side: run.losses for side, run in ({"ferry": ours} | theirs).items()}
+        curves[name] = {side: run.curves() for side, run in ({"ferry": ours} | theirs).items()}
         if arguments.json:
             arguments.json.write_text("".join(lines))
         if arguments.losses:

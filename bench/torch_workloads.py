@@ -11,7 +11,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,7 @@ class Workload:
     loss: Callable[[], Tensor]
     bf16: bool
     calls: int  # in one timed batch
+    batch_dim: int = 0
 
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -74,7 +75,7 @@ class LanguageModel(nn.Module):
 
 
 def lstm() -> Workload:
-    return predicting(LanguageModel(), 16000, (50, 64), 20)
+    return replace(predicting(LanguageModel(), 16000, (50, 64), 20), batch_dim=1)
 
 
 def dcgan() -> Workload:
@@ -202,6 +203,17 @@ def load_start(workload: Workload, path: str) -> None:
     workload.model.load_state_dict(start)
 
 
+def start_again(workload: Workload, path: str) -> None:
+    """The same problem with its samples in another order, so that only the roundings differ."""
+    load_start(workload, path)
+    order = torch.randperm(workload.data["x"].size(workload.batch_dim), device="cuda")
+    for tensor in workload.data.values():
+        tensor.copy_(tensor.index_select(workload.batch_dim, order))
+    for state in workload.optimizer.state.values():
+        for tensor in state.values():
+            tensor.zero_()
+
+
 def seconds_of(calls: int, work: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -211,7 +223,7 @@ def seconds_of(calls: int, work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def measure(workload: Workload, mode: str, steps: int) -> dict[str, object]:
+def measure(workload: Workload, mode: str, steps: int, start: str, reruns: int) -> dict[str, object]:
     loss = workload.loss
     if mode.startswith(("compile", "autotune")):
         loss = torch.compile(loss, mode="max-autotune-no-cudagraphs" if mode.startswith("autotune") else None)
@@ -240,7 +252,12 @@ def measure(workload: Workload, mode: str, steps: int) -> dict[str, object]:
         run = graph.replay
     seconds_of(steps - WARM_UP, train)
     us = statistics.median(seconds_of(workload.calls, run) for _ in range(7)) / workload.calls * 1e6
-    return {"us": us, "warm_up_s": warm_up, "peak_gib": torch.cuda.max_memory_allocated() / 2**30, "losses": losses}
+    figures = {"us": us, "warm_up_s": warm_up, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
+    for _ in range(reruns):
+        start_again(workload, start)
+        seconds_of(steps, train)
+    first, *others = (losses[at : at + steps] for at in range(0, len(losses), steps))
+    return {**figures, "losses": first, "reruns": others}
 
 
 def main() -> None:
@@ -249,7 +266,10 @@ def main() -> None:
     parser.add_argument("mode", choices=MODES)
     parser.add_argument("--steps", type=int, default=20, help="steps whose losses are printed")
     parser.add_argument("--start", help="a safetensors file with the first weights and the data")
+    parser.add_argument("--reruns", type=int, default=0, help="further runs from that start, with the batch shuffled")
     arguments = parser.parse_args()
+    if arguments.reruns and not arguments.start:
+        parser.error("--reruns needs --start")
 
     torch.backends.cudnn.benchmark = True
     with torch.device("cuda"):  # only while building: it slows every call that is made under it
@@ -257,7 +277,11 @@ def main() -> None:
     if arguments.start:
         load_start(workload, arguments.start)
     peer = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}, {torch.cuda.get_device_name()}"
-    print(json.dumps(measure(workload, arguments.mode, arguments.steps) | {"peer": peer}))
+    print(
+        json.dumps(
+            measure(workload, arguments.mode, arguments.steps, arguments.start, arguments.reruns) | {"peer": peer}
+        )
+    )
 
 
 if __name__ == "__main__":
