@@ -7,7 +7,9 @@ import argparse
 import importlib.util
 import itertools
 import json
+import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -31,8 +33,9 @@ TOLERANCES = {"toy": 1e-4, "mlp": 1e-3}
 BF16_TOLERANCE = 3e-2
 
 # Training amplifies roundings. So PyTorch is run again with the batch shuffled, and ferry may be as far from its curves
-# as they are from one another.
+# as they are from one another. Beyond MOST_NOISE they are too far apart to judge by.
 RERUNS = 4
+MOST_NOISE = 0.1
 
 
 def gap_between(a: list[float], b: list[float]) -> float:
@@ -57,6 +60,10 @@ class Run:
     def noise(self) -> float:
         return max(itertools.starmap(gap_between, itertools.combinations(self.curves(), 2)))
 
+    def agrees_with(self, other: "Run", tolerance: float) -> bool:
+        finite = all(math.isfinite(loss) for curve in self.curves() + other.curves() for loss in curve)
+        return finite and other.noise() <= MOST_NOISE and self.gap_to(other) <= max(tolerance, other.noise())
+
 
 def run_cold(command: list[str]) -> Run:
     environment = dict(os.environ)
@@ -70,7 +77,7 @@ def run_cold(command: list[str]) -> Run:
         done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"compare: {' '.join(command)} failed")
-    return Run(**json.loads(done.stdout.splitlines()[-1]))
+    return Run(**json.loads(re.sub(r"-?\b(nan|inf)\b", "NaN", done.stdout.splitlines()[-1])))
 
 
 def run_both(measure: Path, workload: str, modes: list[str], steps: int) -> tuple[Run, dict[str, Run]]:
@@ -103,7 +110,7 @@ def main() -> int:
             arguments.measure.resolve(), name, (modes or BEST_MODES[name]).split(","), arguments.steps
         )
         mode, best = min(theirs.items(), key=lambda entry: entry[1].us)
-        agrees = ours.gap_to(best) <= max(TOLERANCES.get(name, BF16_TOLERANCE), best.noise())
+        agrees = ours.agrees_with(best, TOLERANCES.get(name, BF16_TOLERANCE))
         status, peer = status or int(not agrees), best.peer
         print(
             f"{name:9}{ours.us:11.1f} {best.us:11.1f} {best.us / ours.us:8.2f}x  {mode:14}"

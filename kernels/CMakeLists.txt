@@ -26,7 +26,7 @@ add_dependencies(ferry_objects ferry_embedded_files)
 target_sources(ferry_objects PRIVATE ${cuda} ${embedded})
 target_compile_definitions(ferry_objects PRIVATE FERRY_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 
-# Convolution needs cuDNN's headers, and flash attention its frontend's too. Without them the general paths run.
+# Convolution needs cuDNN's headers, and its attention the frontend's too. Without them other paths run.
 function(ferry_cudnn_sources options)
   list(TRANSFORM ARGN PREPEND cuda/cudnn/)
   target_sources(ferry_objects PRIVATE ${ARGN})

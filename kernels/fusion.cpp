@@ -64,6 +64,7 @@ void Fusion::prune() {
     values.push_back(std::move(old[i]));
   }
   for (Store& store : stores) store.value = renumbered[store.value];
+  if (std::ranges::find(values, Kind::product, &Value::kind) == values.end()) factors = std::nullopt;
   if (!needs_whole_rows() && !folds_columns() && !factors) columns = 0;
 }
 

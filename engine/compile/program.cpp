@@ -1,6 +1,7 @@
 #include "engine/compile/program.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/loop.h"
 
@@ -90,6 +91,18 @@ std::vector<bool> Uses::followers(int step, int count) const {
     if (follows.back()) chain.push_back(&of_step[later]);
   }
   return follows;
+}
+
+std::vector<int64_t> live_bytes(const Program& program, const Uses& uses) {
+  std::vector<int64_t> live(program.steps.size() + 1);
+  for (std::size_t block = 0; block < program.blocks.size(); ++block) {
+    if (program.blocks[block].captured || uses.users[block].empty()) continue;
+    const auto bytes = static_cast<int64_t>(program.blocks[block].bytes);
+    live[uses.users[block].front()] += bytes;
+    if (!program.blocks[block].kept) live[uses.users[block].back() + 1] -= bytes;
+  }
+  std::partial_sum(live.begin(), live.end(), live.begin());
+  return live;
 }
 
 }  // namespace ferry::compiler

@@ -124,4 +124,7 @@ struct Uses {
   std::vector<std::vector<int>> readers, writers, users;  // of each block, in order
 };
 
+/// The step's own memory that is in use during each of its launches, and after the last.
+std::vector<int64_t> live_bytes(const Program& program, const Uses& uses);
+
 }  // namespace ferry::compiler

@@ -115,7 +115,7 @@ TEST_CASE("ferry's attention takes any numbers of queries and keys", "[gpu]") {
   }
 }
 
-TEST_CASE("without a mask, ferry's backward follows cuDNN's forward, if there is one", "[gpu]") {
+TEST_CASE("where it is not causal, ferry's backward follows cuDNN's forward, if there is one", "[gpu]") {
   const auto plain = [](const List& in) { return scaled_dot_product_attention(in[0], in[1], in[2]); };
   const Device device = hopper_device();
   auto& stream = static_cast<kernels::CudaStream&>(kernels::cuda_backend(device.index()).compute());
@@ -127,7 +127,7 @@ TEST_CASE("without a mask, ferry's backward follows cuDNN's forward, if there is
 
 TEST_CASE("ferry's attention follows scores that rise, fall or lie far from zero", "[gpu]") {
   const Device device = hopper_device();
-  for (const double slope : {-0.5, 0.05, 0.5}) {
+  for (const double slope : {-0.5, 0.05, 0.5, 30.0}) {
     for (const DType dtype : {bf16, f16}) {
       CAPTURE(slope, dtype);
       const Tensor rising = (arange(400, {f32, device}) - 200) * slope, noise = randn({2, 400, 63}, {dtype, device});
@@ -138,4 +138,23 @@ TEST_CASE("ferry's attention follows scores that rise, fall or lie far from zero
       CHECK((norm(got - wanted) / norm(wanted)).item() < (dtype == bf16 ? 5e-3 : 1e-3));
     }
   }
+}
+
+TEST_CASE("ferry's attention stays finite for huge scores, and gives zeros for a row of -inf", "[gpu]") {
+  const Device device = hopper_device();
+  const auto causal = [](const Tensor& q, const Tensor& k, const Tensor& v) {
+    return scaled_dot_product_attention(q, k, v, {.is_causal = true});
+  };
+  for (const DType dtype : {bf16, f16}) {
+    const Tensor x = sign(randn({3, 200, 64}, {dtype, device})) * 20000, v = randn_like(x);
+    CHECK(matches(causal(x, x, v), v, 0));  // each query matches its own key best
+  }
+
+  const Options on{bf16, device};
+  const Tensor q = full({150, 64}, 4, on), v = ones({150, 64}, on).requires_grad_();
+  const Tensor out = causal(q, cat({full({100, 64}, -3e38, on), zeros({50, 64}, on)}, 0), v);
+  CHECK(matches(out, cat({zeros({100, 64}, on), ones({50, 64}, on)}, 0), 0));
+  const Tensor gradient = grad(sum(out), v).to(f32);
+  CHECK(holds(max(abs(slice(gradient, 0, 0, 100))), {0}, 0));
+  CHECK(holds(sum(gradient), {50 * 64}, 1e-2));
 }

@@ -108,3 +108,43 @@ TEST_CASE("a product that the kernel cannot take stays the library's", "[compile
   CHECK(stays(normed, {16384, 64}, {64, 1024}));
   CHECK(stays(in_part, {16384, 64}, {64, 1024}));
 }
+
+TEST_CASE("a gradient joins its weight's update, unless waiting for it would take memory", "[compile][gpu]") {
+  const Device device = hopper_device();
+  const Tensor x = whole_numbers({8192, 2048});
+  const auto train = [&](bool compiled) {
+    manual_seed(0);
+    List weights;
+    for (int i = 0; i < 12; ++i) weights.push_back((randn({2048, 2048}, {bf16, device}) / 45).requires_grad_());
+    optim::AdamW adam(weights);
+    const auto step = [&] {
+      adam.zero_grad();
+      Tensor y = x;
+      for (const Tensor& weight : weights) y = linear(y, weight);
+      y.backward(x);
+      adam.step();
+    };
+    const auto fused = compile(step);
+    const std::size_t before = memory_stats(device).live_bytes;
+    reset_peak_memory(device);
+    compiled ? fused() : step();
+    const std::size_t peak = memory_stats(device).peak_bytes - before;
+    const Tensor first = weights[0].detach().clone();
+    if (compiled) CHECK(fused_products(fused.profile()) >= 1);
+    return std::pair(first, peak);
+  };
+  const auto [wanted, eager_peak] = train(false);
+  const auto [got, peak] = train(true);
+  CHECK(mean(abs(got - wanted).to(f32)).item() < 1e-5);  // a step is 1e-3
+  CHECK(peak < eager_peak * 5 / 4);
+}
+
+TEST_CASE("each rank fuses its share of a product", "[compile][gpu]") {
+  const Tensor x = whole_numbers({32768, 64}), weight = whole_numbers({1024, 64});
+  const Devices devices = gpu_devices();
+  const comm::Group group({devices[0], devices[1]});
+  const auto step = compile([](const Tensor& rows, const Tensor& matrix) { return relu(linear(rows, matrix)); });
+  const Tensor rows = comm::shard(x, group, 0), matrix = comm::replicate(weight, group);
+  CHECK(all(step(rows, matrix).to(x.device()) == relu(linear(x, weight))).item<bool>());
+  CHECK(fused_products(step.profile(rows, matrix)) == 2);
+}

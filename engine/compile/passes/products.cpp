@@ -65,10 +65,48 @@ std::vector<int> movable_producers(const Uses& uses, int position) {
   return producers;
 }
 
+/// A product that runs later holds its factors longer. That must not raise the peak, as it would if every weight's
+/// gradient waited for the optimizer.
+class MemoryBudget {
+ public:
+  MemoryBudget(const Program& program, const Uses& uses)
+      : program_(program), uses_(uses), live_(live_bytes(program, uses)), peak_(std::ranges::max(live_)) {
+    for (const std::vector<int>& users : uses.users) last_use_.push_back(users.empty() ? 0 : users.back());
+  }
+
+  /// Books the move of a product, unless the steps that it passes have no room for it.
+  bool take_move(int from, int to) {
+    const auto bytes = [&](int block) { return static_cast<int64_t>(program_.blocks[block].bytes); };
+    const Touches& product = uses_.of_step[from];
+    std::vector<int64_t> between(live_.begin() + from + 1, live_.begin() + to);
+    for (int step = from + 1; int64_t & live : between) {
+      live -= bytes(product.writes[0]);
+      for (const int block : product.reads) {
+        const bool was_free =
+            !program_.blocks[block].captured && !program_.blocks[block].kept && last_use_[block] < step;
+        live += was_free ? bytes(block) : 0;
+      }
+      if (live > peak_) return false;
+      ++step;
+    }
+    std::ranges::copy(between, live_.begin() + from + 1);
+    for (const int block : product.reads) last_use_[block] = std::max(last_use_[block], to);
+    return true;
+  }
+
+ private:
+  const Program& program_;
+  const Uses& uses_;
+  std::vector<int64_t> live_;
+  int64_t peak_;
+  std::vector<int> last_use_;  // of each block
+};
+
 }  // namespace
 
 void fuse_products(Program& program) {
   const Uses uses(program);
+  MemoryBudget memory(program, uses);
   for (int position = 0; position < std::ssize(program.steps); ++position) {
     Step& step = program.steps[position];
     if (step.fusion() == nullptr) continue;
@@ -78,6 +116,7 @@ void fuse_products(Program& program) {
       std::optional<Fusion> joined = form ? with_product(*step.fusion(), product, *form) : std::nullopt;
       const auto gains = [&](auto& on) { return gains_by_product(on, *joined); };
       if (!joined || !kernels::dispatch(backend_of(step.device).compute(), gains)) continue;
+      if (!memory.take_move(producer, position)) continue;
       step.name = concat(product.name, '+', step.name);
       *step.fusion() = std::move(*joined);
       product = {product.name, product.device};

@@ -1,7 +1,6 @@
 // Arithmetic is nearly free beside memory, so a stored value is often better made again from what is at hand. That is
 // how a ReLU's backward finds its mask from the input of the batch norm before it.
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "engine/compile/passes/passes.h"
@@ -141,19 +140,6 @@ bool recompute_a_load(Program& program, const Uses& uses, int position) {
   return false;
 }
 
-/// The step during which the most memory is live.
-int peak_of(const Program& program, const Uses& uses) {
-  std::vector<int64_t> live(program.steps.size() + 1);
-  for (std::size_t block = 0; block < program.blocks.size(); ++block) {
-    if (program.blocks[block].captured || uses.users[block].empty()) continue;
-    const auto bytes = static_cast<int64_t>(program.blocks[block].bytes);
-    live[uses.users[block].front()] += bytes;
-    if (!program.blocks[block].kept) live[uses.users[block].back() + 1] -= bytes;
-  }
-  std::partial_sum(live.begin(), live.end(), live.begin());
-  return static_cast<int>(std::max_element(live.begin(), live.end()) - live.begin());
-}
-
 /// A step that stores the block's values again just before `position`, at the cost of that store alone.
 std::optional<Step> remake(const Program& program, const Uses& uses, int block, int position) {
   for (int host = position; host < std::min<int64_t>(position + kOverlap, std::ssize(program.steps)); ++host) {
@@ -188,7 +174,8 @@ void recompute_cheap(Program& program) {
 void recompute_held(Program& program) {
   constexpr std::size_t kWorthAStore = std::size_t{16} << 20;
   const Uses uses(program);
-  const int peak = peak_of(program, uses);
+  const std::vector<int64_t> live = live_bytes(program, uses);
+  const auto peak = static_cast<int>(std::ranges::max_element(live) - live.begin());
   std::vector<std::vector<Step>> before(program.steps.size());
   std::vector<std::pair<int, int>> remade;  // the block, and from which step on
   std::set<int> ingredients;

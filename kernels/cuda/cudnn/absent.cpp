@@ -20,7 +20,8 @@ bool cudnn::accepts(CudaStream& /*stream*/, const Attention& /*problem*/) {
 }
 
 void cudnn::attend(CudaStream& /*stream*/, const Attention& /*problem*/, const Attention::Addresses& /*addresses*/) {
-  fail("scaled_dot_product_attention", "this build has no flash attention; build ferry with cudnn-frontend");
+  fail("scaled_dot_product_attention",
+       "this build has no flash attention for this problem; build ferry with cudnn-frontend");
 }
 #endif
 

@@ -17,7 +17,7 @@ namespace cudnn {
 /// Whether this build has cuDNN and it is not switched off. Throws if it then does not start on the stream's device.
 bool available(CudaStream& stream);
 
-/// Whether this build has cudnn-frontend too, which attention needs.
+/// Whether this build has cudnn-frontend too, which cuDNN's attention needs.
 bool attention_built();
 
 /// As `flash_attention_accepts` and `flash_attention`.

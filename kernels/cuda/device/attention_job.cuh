@@ -12,7 +12,7 @@ namespace ferry::device {
 /// What backward needs to know of each query of a tile.
 struct alignas(16) QueryNotes {
   struct Note {
-    float level;  // log2 of the sum of its weights before they are normalised; infinite beyond the last query
+    float level;  // log2 of the sum of its weights before they are normalised; infinite if it has none
     float pull;   // the sum of out * d_out
   } of[kTileSide];
 };

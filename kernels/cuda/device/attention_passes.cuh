@@ -89,14 +89,14 @@ struct Attend : OverKeys {
 
   Square scores, mixed;
   Fragment<T> q, weights;  // with q in registers, a product reads half as much shared memory
-  f32 level[2], total[2];  // of each row: what is taken off its scores, in log2, and this thread's sum of weights
+  f32 level[2], total[2];  // of each row: what is taken off its scores, and this thread's sum of weights
 
   void fetch_own(Own& own, Barrier& done) const { fetch(own.q, done, job.q, tile); }
 
   __forceinline__ void start(Own& own) {
     q.load(own.q);
     mixed = {};
-    level[0] = level[1] = minus_infinity();
+    level[0] = level[1] = -0x1.FFFFFEp127F;  // finite, so that a score of -inf can be taken from it
     total[0] = total[1] = 0;
   }
 
@@ -104,28 +104,35 @@ struct Attend : OverKeys {
     multiply<T, Old::dropped>(scores, q, Along{met.k});
   }
 
-  // A level need not be the row's peak: it is raised only when a weight would pass 2^8, which is seldom.
+  // The quick way leaves a row's level as it is, and scales a score and takes the level off in one instruction. It will
+  // do unless a weight would pass 2^8, or the level is so large that its rounding would show.
   __forceinline__ void weigh(const QueryNotes& /*notes*/) {
     const f32 scale = job.scale * kLog2E;
-    f32 peak[2] = {scores.at[0], scores.at[2]};
+    f32 peak[2] = {scores.at[0], scores.at[2]}, shift[2] = {level[0] * scale, level[1] * scale};
 #pragma unroll
-    for (int i = 0; i < Square::kCount; ++i)
+    for (int i = 0; i < Square::kCount; ++i) {
       peak[Square::which_row(i)] = fmaxf(peak[Square::which_row(i)], scores.at[i]);
-    if (__any_sync(~0U, peak[0] * scale > level[0] + 8 || peak[1] * scale > level[1] + 8)) {
+    }
+    const auto is_quick = [&](int row) { return (peak[row] * scale < shift[row] + 8) & (fabsf(shift[row]) < 4096); };
+    if (!__all_sync(~0U, is_quick(0) & is_quick(1))) {
       f32 fading[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const f32 raised = fmaxf(level[row], fold_quad<Fold::max>(peak[row]) * scale);
-        fading[row] = power_of_two(level[row] - raised);
+        const f32 raised = fmaxf(level[row], fold_quad<Fold::max>(peak[row]));
+        fading[row] = power_of_two((level[row] - raised) * scale);
         level[row] = raised;
         total[row] *= fading[row];
+        shift[row] = 0;
       }
 #pragma unroll
-      for (int i = 0; i < Square::kCount; ++i) mixed.at[i] *= fading[Square::which_row(i)];
+      for (int i = 0; i < Square::kCount; ++i) {
+        mixed.at[i] *= fading[Square::which_row(i)];
+        scores.at[i] -= level[Square::which_row(i)];
+      }
     }
 #pragma unroll
     for (int i = 0; i < Square::kCount; ++i) {
-      scores.at[i] = power_of_two(fmaf(scores.at[i], scale, -level[Square::which_row(i)]));
+      scores.at[i] = power_of_two(fmaf(scores.at[i], scale, -shift[Square::which_row(i)]));
       total[Square::which_row(i)] += scores.at[i];
     }
     weights = Fragment<T>::rounded(scores.at);
@@ -139,9 +146,10 @@ struct Attend : OverKeys {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       total[row] = fold_quad<Fold::sum>(total[row]);
-      if (threadIdx.x % 4 == 0 && query(row) < job.queries) *log_sum(row) = (level[row] + __log2f(total[row])) / kLog2E;
+      if (threadIdx.x % 4 == 0 && query(row) < job.queries) *log_sum(row) = level[row] * job.scale + __logf(total[row]);
+      total[row] = total[row] == 0 ? 0 : __fdividef(1, total[row]);  // a row of -inf gives zeros
     }
-    put_scaled<T>(mixed, __fdividef(1, total[0]), __fdividef(1, total[1]), own.q);
+    put_scaled<T>(mixed, total[0], total[1], own.q);
   }
 
   void send_own(const Own& own) const { send(own.q, job.out); }
@@ -167,8 +175,10 @@ struct QueryGradient : OverKeys {
 
   __forceinline__ void start(Own& own) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      note[row] = {query(row) < job.queries ? *log_sum(row) * kLog2E : -minus_infinity(), 0};
+    for (int row = 0; row < 2; ++row) {
+      const f32 known = query(row) < job.queries ? *log_sum(row) : minus_infinity();
+      note[row] = {known == minus_infinity() ? -minus_infinity() : known * kLog2E, 0};
+    }
     Fragment<T> result, gradient;
     result.load(own.out);
     gradient.load(own.d_out);

@@ -135,6 +135,7 @@ class ProductBlock {
   /// while the one before it is computed.
   __forceinline__ static void finish_patches(void* const* blocks) {
     constexpr u32 kBand = Part::kGroups * Part::U, kBands = kPatchRows / kBand, kAhead = 32 / kBand;
+    static_assert(kAhead > 1 && kTileSide % kBand == 0);
     const auto top = [](u32 band) { return first_row(band / kBands) + band % kBands * kBand; };
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     FusedThread<Part> thread(blocks, blockIdx.x);
