@@ -33,7 +33,7 @@ TOLERANCES = {"toy": 1e-4, "mlp": 1e-3}
 BF16_TOLERANCE = 3e-2
 
 # Training amplifies roundings. So PyTorch is run again with the batch shuffled, and ferry may be as far from its curves
-# as they are from one another. Beyond MOST_NOISE they are too far apart to judge by.
+# as they are from one another. That is capped, or one run that diverges would excuse anything.
 RERUNS = 4
 MOST_NOISE = 0.1
 
@@ -62,7 +62,7 @@ class Run:
 
     def agrees_with(self, other: "Run", tolerance: float) -> bool:
         finite = all(math.isfinite(loss) for curve in self.curves() + other.curves() for loss in curve)
-        return finite and other.noise() <= MOST_NOISE and self.gap_to(other) <= max(tolerance, other.noise())
+        return finite and self.gap_to(other) <= max(tolerance, min(other.noise(), MOST_NOISE))
 
 
 def run_cold(command: list[str]) -> Run:

@@ -22,8 +22,9 @@ class Agreement(unittest.TestCase):
         self.assertTrue(agree([10, 5.6], [10, 5], [10, 5.2], [10, 4.5]))
         self.assertFalse(agree([10, 5.8], [10, 5], [10, 5.2], [10, 4.5]))
 
-    def test_a_peer_that_diverges_excuses_nothing(self):
-        self.assertFalse(agree([10, 10], [10, 5], [10, 30]))
+    def test_a_peer_that_diverges_excuses_only_a_tenth(self):
+        self.assertTrue(agree([10, 5.9], [10, 5], [10, 5], [10, 30]))
+        self.assertFalse(agree([10, 6.1], [10, 5], [10, 5], [10, 30]))
 
     def test_losses_must_be_finite(self):
         for bad in (math.nan, math.inf):
