@@ -131,8 +131,8 @@ class ProductBlock {
     for (int i = 0; i < 32; ++i) sums[i] += spread[i];
   }
 
-  /// Four warps cannot hide the time that memory takes. So a band is asked into the cache 32 rows ahead, and loaded
-  /// while the one before it is computed.
+  /// Four warps cannot hide the time that memory takes, so a band is loaded while the one before it is computed. Beside
+  /// a short product, which is bound by memory, it is also asked into the cache 32 rows ahead.
   __forceinline__ static void finish_patches(void* const* blocks) {
     constexpr u32 kBand = Part::kGroups * Part::U, kBands = kPatchRows / kBand, kAhead = 32 / kBand;
     static_assert(kAhead > 1 && kTileSide % kBand == 0);
@@ -145,7 +145,7 @@ class ProductBlock {
     for (u32 band = 0; top(band) < kRows; ++band) {
       auto loaded = next;
       if (top(band + 1) < kRows) next = thread.load_band(top(band + 1));
-      if (top(band + kAhead) < kRows) thread.load_band(top(band + kAhead), Reach::cache);
+      if (kSteps <= 8 && top(band + kAhead) < kRows) thread.load_band(top(band + kAhead), Reach::cache);
       const u32 half = band % kBands * kBand / kTileSide, row = band * kBand % kTileSide;
       if (row == 0) shared().written[half].wait(band / kBands);
 #pragma unroll
