@@ -82,6 +82,7 @@ TEST_CASE("an activation joins the product before it, forward and backward", "[c
 }
 
 TEST_CASE("a convolution of one tap is a product, forward and backward", "[compile][gpu]") {
+  hopper_device();  // a test cannot skip from inside a CHECK
   const ListMap widening = [](const List& x) { return List{relu(conv2d(x[0], x[1]))}; };
   const ListMap narrowing = [](const List& x) { return List{conv2d(relu(x[0]), x[1])}; };
   const auto images = [](std::int64_t channels) { return whole_numbers({32, channels, 28, 27}).to(channels_last); };
@@ -91,6 +92,7 @@ TEST_CASE("a convolution of one tap is a product, forward and backward", "[compi
 }
 
 TEST_CASE("a product that the kernel cannot take stays the library's", "[compile][gpu]") {
+  hopper_device();  // a test cannot skip from inside a CHECK
   const ListMap activated = [](const List& x) { return List{relu(matmul(x[0], x[1]))}; };
   const ListMap normed = [](const List& x) {
     const Tensor y = matmul(x[0], x[1]);
