@@ -280,14 +280,20 @@ inline T rsqrt(T x) {
   return div(T(1), sqrt(x));
 }
 
+#ifdef __CUDA_ARCH__
+constexpr f32 kLog2E = 1.44269504F;
+
+inline f32 power_of_two(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
+#endif
+
 /// On a GPU, two instructions in f32, with a relative error of about 1e-7 (1 + |x|).
 template <class T>
 inline T quick_exp(T x) {
 #ifdef __CUDA_ARCH__
-  if constexpr (kSame<T, f32>) {
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
-    return x;
-  }
+  if constexpr (kSame<T, f32>) return power_of_two(x * kLog2E);
 #endif
   return exp(x);
 }

@@ -11,15 +11,7 @@ using Square = Sums<kTileSide>;
 using Along = Factor<Terms::along>;
 using Down = Factor<Terms::down>;
 
-constexpr f32 kLog2E = 1.44269504F;
-
-inline f32 minus_infinity() { return from_bits(0xFF800000U); }
 inline int tiles_of(int rows) { return u32(rows + kTileSide - 1) / kTileSide; }
-
-inline f32 power_of_two(f32 x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 /// Across the four threads that share a row.
 template <Fold F>
@@ -75,7 +67,7 @@ struct OverKeys : Place {
 #pragma unroll
     for (int i = 0; i < Square::kCount; ++i) {
       const int seen = job.causal ? min(query(Square::which_row(i)) + 1, job.keys) : job.keys;
-      if (Square::column(i) - Square::column(0) >= seen - first) scores.at[i] = minus_infinity();
+      if (Square::column(i) - Square::column(0) >= seen - first) scores.at[i] = -infinity<f32>();
     }
   }
 };
@@ -176,8 +168,8 @@ struct QueryGradient : OverKeys {
   __forceinline__ void start(Own& own) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const f32 known = query(row) < job.queries ? *log_sum(row) : minus_infinity();
-      note[row] = {known == minus_infinity() ? -minus_infinity() : known * kLog2E, 0};
+      const f32 known = query(row) < job.queries ? *log_sum(row) : -infinity<f32>();
+      note[row] = {known == -infinity<f32>() ? infinity<f32>() : known * kLog2E, 0};
     }
     Fragment<T> result, gradient;
     result.load(own.out);
@@ -253,7 +245,7 @@ struct KeyGradient : Place {
   __forceinline__ void mask(Square& scores) const {
 #pragma unroll
     for (int i = 0; i < Square::kCount; ++i) {
-      if (job.causal && Square::column(i) < Square::row(Square::which_row(i))) scores.at[i] = minus_infinity();
+      if (job.causal && Square::column(i) < Square::row(Square::which_row(i))) scores.at[i] = -infinity<f32>();
     }
   }
 
