@@ -145,8 +145,6 @@ class Formula {
   /// `name` replaces the formula's own in errors and on the tape; it must be a string literal.
   Call bind(const Arguments& arguments, std::string_view name = {}) const { return {*body_, result_, arguments, name}; }
 
-  const FormulaBody& body() const { return *body_; }
-
   /// One set of tensors for `update_each`.
   struct Job {
     Tensors arguments, targets;
