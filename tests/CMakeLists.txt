@@ -33,6 +33,17 @@ ferry_add_cases(cpu.large "~[gpu][large]" 1)
 ferry_add_cases(gpu "[gpu]~[large]" 12 ${gpu_environment})
 ferry_add_cases(gpu.large "[gpu][large]" 1 ${gpu_environment})
 
+# Runs a Python script with its arguments. Without Python it is reported as skipped.
+find_program(FERRY_PYTHON python3)
+function(ferry_add_script name script)
+  if(FERRY_PYTHON)
+    add_test(NAME ${name} COMMAND ${FERRY_PYTHON} -B ${script} ${ARGN})
+  else()
+    add_test(NAME ${name} COMMAND sh -c "echo there is no Python; exit 77")
+  endif()
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
 # A folder's tests that need programs of their own.
 file(GLOB extras CONFIGURE_DEPENDS */tests.cmake)
 foreach(extra IN LISTS extras)

@@ -1,7 +1,1 @@
-find_program(FERRY_PYTHON python3)
-if(FERRY_PYTHON)
-  add_test(NAME bench.agreement COMMAND ${FERRY_PYTHON} -B ${CMAKE_CURRENT_LIST_DIR}/agreement.py)
-else()
-  add_test(NAME bench.agreement COMMAND sh -c "echo there is no Python; exit 77")
-endif()
-set_tests_properties(bench.agreement PROPERTIES SKIP_RETURN_CODE 77)
+ferry_add_script(bench.agreement ${CMAKE_CURRENT_LIST_DIR}/agreement.py)
