@@ -160,6 +160,16 @@ DEVICE_TEST("dead and repeated work is dropped", "[compile]") {
   CHECK(bytes_of(profile) == 5 * 80 * 80 * 4);
 }
 
+DEVICE_TEST("a product and the GELU that follows it match eager", "[compile]") {
+  const ListMap layer = [](const List& x) { return List{gelu(linear(x[0], x[1], x[2]), Approximate::tanh)}; };
+  for (const DType dtype : {f32, bf16}) {
+    const Options on{dtype, device};
+    const List inputs{randn({2, 256, 128}, on), randn({256, 128}, on) / 8, randn({256}, on)};
+    check_compiled(layer, inputs, dtype == f32 ? 1e-5 : 1e-2);
+    check_compiled(with_gradients(layer), inputs, dtype == f32 ? 1e-5 : 1e-2);
+  }
+}
+
 DEVICE_TEST("cross-entropy and its gradient read the logits once", "[compile]") {
   for (const std::int64_t classes : {10, 1000, 50304}) {
     const Tensor logits = 4 * randn({300, classes}, {bf16, device});
