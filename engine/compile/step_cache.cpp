@@ -1,5 +1,5 @@
-// Finds the trace that fits a call, or makes one. It alone sees all four folders: trace/ and passes/ each build on
-// ir/, and replay/ on those.
+// Finds the trace that fits a call, or makes one. It alone sees all the folders: trace/ and passes/ each build on
+// ir/, and shapes/ and replay/ on those.
 #include <ferry/compile.h>
 
 #include <algorithm>
@@ -12,10 +12,12 @@
 #include "engine/compile/passes/passes.h"
 #include "engine/compile/replay/call.h"
 #include "engine/compile/replay/executable.h"
+#include "engine/compile/shapes/shared_plan.h"
 #include "engine/compile/trace/check.h"
 #include "engine/compile/trace/recorder.h"
 #include "engine/dispatch/decomposed.h"
 #include "engine/dispatch/stages/trace.h"
+#include "kernels/runtime/may_tune.h"
 
 namespace ferry::detail {
 namespace {
@@ -52,7 +54,8 @@ struct Entry {
   std::shared_ptr<const void> rest_of_results;
   std::vector<long double> numbers;
   Decompositions decompositions;
-  Program as_traced;                                      // only for the check
+  Program as_traced;  // only for the check, and while its plan is shared
+  std::size_t replays = 0;
   std::size_t bytes = arena_bytes(executable.program());  // on all devices
 };
 
@@ -101,9 +104,13 @@ struct StepCache::State {
   /// Keeping a tensor once is how caches are filled. A step that goes on doing so would be traced at every call.
   static constexpr int kMostLeaks = 2;
 
+  /// A shape's own kernels are some percent quicker than shared ones, and take as long to make as hundreds of steps.
+  static constexpr std::size_t kReplaysForOwnPlan = 200;
+
   CompileOptions options;
   std::mutex mutex = {};
   Arena arena = {};
+  SharedPlans shared_plans = SharedPlans(options.cache_size);
   std::list<Entry> entries = {};  // the latest first
   std::map<std::string, int> leaks = {};
   std::size_t traces = 0;
@@ -123,16 +130,21 @@ struct StepCache::State {
     Decompositions decompositions;
     Recording made = record_with_decompositions(step, arguments, peers_know, decompositions);
     ++traces;
-    Program as_traced = options.check ? made.program : Program();
-    lower_draws(made.program);
-    optimize(made.program, options.log);
-    choose_direct(made.guards_and_effects, made.program);
-    entries.push_front({std::move(signature), std::move(made.guards_and_effects), Executable(std::move(made.program)),
+    std::optional<BoundProgram> shared = shared_plans.find(made.program, options.log);
+    Program as_traced = shared ? std::move(made.program) : options.check ? made.program : Program();
+    if (shared) choose_direct(made.guards_and_effects, shared->program);
+    Executable executable = shared ? Executable(std::move(shared->program), std::move(shared->kernels))
+                                   : with_own_plan(std::move(made.program), made.guards_and_effects);
+    entries.push_front({std::move(signature), std::move(made.guards_and_effects), std::move(executable),
                         std::move(made.rest_of_results), std::move(made.numbers), std::move(decompositions),
                         std::move(as_traced)});
     const KeptTensors kept(std::move(made.leaked));
     const bool runs_once = !kept.empty() || made.makes_leaf;
-    if (!runs_once && entries.size() > options.cache_size) drop(std::prev(entries.end()));
+    std::list<Entry> evicted;  // freed last, while a GPU is at work
+    if (!runs_once && entries.size() > options.cache_size) {
+      evicted.splice(evicted.end(), entries, std::prev(entries.end()));
+      has_dropped = true;
+    }
 
     Results results;
     try {
@@ -152,11 +164,36 @@ struct StepCache::State {
     return results;
   }
 
+  Executable with_own_plan(Program program, const GuardsAndEffects& guards_and_effects) const {
+    lower_draws(program);
+    optimize(program, options.log);
+    choose_direct(guards_and_effects, program);
+    return Executable(std::move(program));
+  }
+
+  /// Processes change their plans together, or not at all.
+  void leave_shared_plan(Entry& entry) {
+    const bool is_own = !entry.executable.program().is_shared;
+    const std::shared_ptr<const Peers>& peers = entry.guards_and_effects.peers;
+    if (peers != nullptr ? peers->any("planning a shape that recurs", is_own) : is_own) return;
+    Executable own = with_own_plan(entry.as_traced, entry.guards_and_effects);
+    entry = Entry{std::move(entry.signature),
+                  std::move(entry.guards_and_effects),
+                  std::move(own),
+                  std::move(entry.rest_of_results),
+                  std::move(entry.numbers),
+                  std::move(entry.decompositions),
+                  options.check ? std::move(entry.as_traced) : Program(),
+                  entry.replays};
+    has_dropped = true;
+  }
+
   Results replay(Entry& entry, const std::vector<Tensor>& arguments, const Step& step, Profile* profile) {
     // Looking at every trace in every call would be slow, and only a much larger one is worth it.
     const auto is_smaller = [](const Entry& a, const Entry& b) { return a.bytes < b.bytes; };
     const auto largest = std::max_element(entries.begin(), entries.end(), is_smaller);
     if (largest->bytes > 2 * entry.bytes && largest->guards_and_effects.is_stale()) drop_stale(&entry);
+    if (++entry.replays == kReplaysForOwnPlan) leave_shared_plan(entry);
 
     if (!options.check) return run(entry, arguments, {}, profile);
     return run(entry, arguments,
@@ -166,6 +203,7 @@ struct StepCache::State {
   Results run(Entry& entry, const std::vector<Tensor>& arguments, const std::vector<Rewritten>& rewritten,
               Profile* profile) {
     const SettingsScope plain(plain_settings());
+    const Scoped tuning(kernels::may_tune, !entry.executable.program().is_shared);
     Frame frame(entry.executable.program(), arena);
     const std::vector<Tensor> inputs = begin_call(entry.guards_and_effects, frame, arguments);
     if (has_dropped) trim();  // only now, when the gradients that the step replaces need not move

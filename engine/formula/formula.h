@@ -37,6 +37,8 @@ class Argument : public Operand {
   using Operand::Operand;
   Argument() : Operand(0) {}
   Argument(const Operand& operand) : Operand(operand) {}
+  explicit Argument(kernels::Source source)
+      : Operand(0), source_(std::make_shared<const kernels::Source>(std::move(source))) {}
 
   /// The row-major index of each element of `shape`. It takes no part in type promotion, nor do random numbers.
   static Argument index(const Shape& shape) { return generated(kernels::Source::Kind::index, shape); }

@@ -7,8 +7,9 @@
 
 namespace ferry {
 
-/// The largest power of two that is at most 1 / `count`. Scaling by it is exact, unless a term becomes subnormal.
-inline double mean_scale(double count) { return count > 1 ? std::exp2(-std::ceil(std::log2(count))) : 1; }
+/// The largest power of two below 1 / `count`. Scaling by it is exact, unless a term becomes subnormal. The scaled
+/// divisor is never 1, which would trace as a plain sum, so a count that is a power of two shares the others' kernels.
+inline double mean_scale(double count) { return count > 1 ? std::ldexp(1.0, -std::ilogb(count) - 1) : 1; }
 
 /// The formula value * scale.
 inline const Formula& scaled_term() {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/ir/binding.h"
+
 namespace ferry::kernels {
 namespace {
 
@@ -12,6 +14,16 @@ std::pair<int64_t, int64_t> range_modulo(const StridedAccess& access, int64_t pe
   int64_t last = first;
   for (const IndexMap::Dim& dim : access.index_map.dims()) last += (dim.size - 1) * (dim.stride % period);
   return {first, last};
+}
+
+bool ranges_may_meet(const StridedAccess& a, const StridedAccess& b) {
+  if (a.offset >= b.offset + b.index_map.extent() || b.offset >= a.offset + a.index_map.extent()) return false;
+  return std::none_of(a.index_map.dims().begin(), a.index_map.dims().end(), [&](const IndexMap::Dim& dim) {
+    if (dim.stride == 0) return false;
+    const auto [a_first, a_last] = range_modulo(a, dim.stride);
+    const auto [b_first, b_last] = range_modulo(b, dim.stride);
+    return std::max(a_last, b_last) < dim.stride && (a_last < b_first || b_last < a_first);
+  });
 }
 
 }  // namespace
@@ -82,14 +94,9 @@ std::optional<Shape> common_sizes(std::span<const IndexMap* const> index_maps, i
 
 bool may_overlap(const StridedAccess& a, const StridedAccess& b) {
   if (a.block != b.block) return false;
-  if (a.dtype != b.dtype) return true;
-  if (a.offset >= b.offset + b.index_map.extent() || b.offset >= a.offset + a.index_map.extent()) return false;
-  return std::none_of(a.index_map.dims().begin(), a.index_map.dims().end(), [&](const IndexMap::Dim& dim) {
-    if (dim.stride == 0) return false;
-    const auto [a_first, a_last] = range_modulo(a, dim.stride);
-    const auto [b_first, b_last] = range_modulo(b, dim.stride);
-    return std::max(a_last, b_last) < dim.stride && (a_last < b_first || b_last < a_first);
-  });
+  if (a.dtype != b.dtype || ranges_may_meet(a, b)) return true;
+  if (found_disjoint != nullptr) found_disjoint->emplace_back(a, b);
+  return false;
 }
 
 }  // namespace ferry::kernels

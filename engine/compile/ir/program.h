@@ -62,6 +62,7 @@ struct Instruction {
 
   LogicalRank rank = running_rank;  // for which it was traced
   bool sealed = false;              // its arithmetic is settled: a pass may only move it, or drop it whole
+  int origin = -1;                  // in a shared plan, its position in the trace
 
   /// Null unless it is exactly one fusion that is not sealed.
   Fusion* fusion() { return fusions.size() == 1 && !sealed ? fusions.data() : nullptr; }
@@ -98,6 +99,10 @@ struct RandomStream {
 };
 
 struct Program {
+  /// Whether its plan serves many shapes (shapes/shared_plan.h). The passes then see placeholders for sizes. One that
+  /// adds to sizes, rounds them or builds them into an op must leave such a program alone.
+  bool is_shared = false;
+
   std::vector<Block> blocks = {{.kept = true}};
   std::vector<Instruction> instructions = {};
   std::vector<RandomStream> streams = {};

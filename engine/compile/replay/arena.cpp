@@ -3,6 +3,21 @@
 #include <algorithm>
 
 namespace ferry::compiler {
+namespace {
+
+/// Where shapes vary, a large one will come again, and moving the arena takes as long as several steps.
+constexpr std::size_t kSlackForShapes = 4;
+
+/// So that rising sizes do not move the arena at every call.
+std::shared_ptr<Storage> with_room_to_grow(const Device& device, std::size_t bytes) {
+  try {
+    return std::make_shared<Storage>(backend_of(device), bytes + bytes / 8);
+  } catch (const OutOfMemory&) {
+    return std::make_shared<Storage>(backend_of(device), bytes);
+  }
+}
+
+}  // namespace
 
 Arena::~Arena() {
   try {
@@ -32,7 +47,9 @@ void Arena::vacate() {
 
 void Arena::trim(const std::vector<const Program*>& programs) {
   for (Part& part : parts_) {
-    const auto fills = [&](const Program* program) { return needed(*program, part.device) >= part.memory->bytes(); };
+    const auto fills = [&](const Program* program) {
+      return needed(*program, part.device) * (program->is_shared ? kSlackForShapes : 1) >= part.memory->bytes();
+    };
     if (part.memory == nullptr || std::any_of(programs.begin(), programs.end(), fills)) continue;
     vacate();
     part.memory = nullptr;
@@ -50,7 +67,8 @@ void Arena::reserve(const Program& program) {
     if (bytes <= (memory == nullptr ? 0 : memory->bytes())) continue;
     ++epoch_;
     memory = nullptr;  // first, so that the two never exist together
-    memory = std::make_shared<Storage>(backend_of(device), bytes);
+    memory =
+        program.is_shared ? with_room_to_grow(device, bytes) : std::make_shared<Storage>(backend_of(device), bytes);
   }
 }
 

@@ -21,7 +21,8 @@ class Arena {
   /// Ends all loans. What is still held, such as a gradient, moves to memory of its own.
   void vacate();
 
-  /// Gives back its memory on each device where it has more than any of the programs needs.
+  /// Gives back its memory on each device where it has more than any of the programs needs; for a program from a
+  /// shared plan, several times more.
   void trim(const std::vector<const Program*>& programs);
 
   /// Grows a vacant arena to hold the program's blocks.

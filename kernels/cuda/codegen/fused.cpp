@@ -1,5 +1,6 @@
 // Compiles a step's fused kernels in parallel, while the calling thread goes on to load and tune the vendors' ones.
 #include <atomic>
+#include <bit>
 #include <future>
 #include <map>
 #include <thread>
@@ -10,7 +11,7 @@
 #include "kernels/cuda/codegen/fused_tiling.h"
 #include "kernels/cuda/device/params/fused.cuh"
 #include "kernels/cuda/runtime/gpu.h"
-#include "kernels/cuda/runtime/launch.h"
+#include "kernels/cuda/runtime/modules.h"
 #include "kernels/runtime/settings.h"
 #include "kernels/support/signals.h"
 
@@ -19,8 +20,8 @@ namespace {
 
 /// A device::Addresses whose count is known only at run time.
 using AddressList = SmallVector<void*, 48>;
-static_assert(std::is_same_v<decltype(device::Addresses<2>::at), void* [2]> &&
-              sizeof(device::Addresses<2>) == 2 * sizeof(void*));
+static_assert(std::is_same_v<decltype(device::Addresses<1, 1>::at), void* [2]> &&
+              sizeof(device::Addresses<1, 1>) == 2 * sizeof(void*));
 
 /// Compiles sources in the order that they were added.
 class Compilers {
@@ -50,48 +51,83 @@ class Compilers {
   std::vector<std::jthread> threads_;  // last, so that they stop first
 };
 
+/// What all the shapes of a bundle share.
+class GeneratedKernel {
+ public:
+  GeneratedKernel(cuda::Gpu& gpu, const Bundle& bundle, const Binding& open,
+                  const std::shared_ptr<Compilers>& compilers)
+      : generated(bundle, gpu.description(), open), kernel_(cuda::find_module(gpu, generated.source.code)) {
+    if (kernel_ != nullptr) return;
+    cubin_ = compilers->add(generated.source, gpu.architecture());
+    compilers_ = compilers;
+  }
+
+  cuda::Kernel loaded(cuda::Gpu& gpu) {
+    if (kernel_ == nullptr) {
+      kernel_ = cuda::load_module(gpu, generated.source.code, cubin_.get());
+      cubin_ = {};
+      compilers_ = nullptr;
+    }
+    return *kernel_;
+  }
+
+  const cuda::FusedSource generated;
+
+ private:
+  cuda::OwnedKernel kernel_;
+  std::shared_future<cuda::Cubin> cubin_;
+  std::shared_ptr<Compilers> compilers_;
+};
+
 class CudaKernel final : public FusedKernel {
  public:
-  CudaKernel(CudaStream& stream, const Bundle& bundle, const std::shared_ptr<Compilers>& compilers)
-      : generated_(bundle, stream.gpu().description()), kernel_(cuda::find_kernel(stream, generated_.source.code)) {
+  CudaKernel(std::shared_ptr<GeneratedKernel> kernel, const Binding& binding, const Bundle& bundle)
+      : kernel_(std::move(kernel)),
+        values_(kernel_->generated.values.under(binding)),
+        grid_(kernel_->generated.grid(binding)) {
     if (bundle[0].matmul) with_matmul_ = bundle[0];
-    if (kernel_ != nullptr) return;
-    cubin_ = compilers->add(generated_.source, stream.gpu().architecture());
-    compilers_ = compilers;
   }
 
   void run(Stream& any_stream, std::span<void* const> blocks) const override {
     auto& stream = static_cast<CudaStream&>(any_stream);
-    if (kernel_ == nullptr) {
-      kernel_ = cuda::add_kernel(stream, generated_.source.code, cubin_.get());
-      cubin_ = {};
-      compilers_ = nullptr;
-    }
+    const cuda::FusedSource& generated = kernel_->generated;
     AddressList addresses;
-    for (const int block : generated_.blocks) addresses.push_back(stream.checked(blocks[block]));
+    for (const int block : generated.blocks) addresses.push_back(stream.checked(blocks[block]));
+    for (const std::uint64_t value : values_) addresses.push_back(std::bit_cast<void*>(value));
     device::FusedMatmulParams matmul =
         with_matmul_ ? cuda::fused_matmul_params(stream, *with_matmul_, blocks) : device::FusedMatmulParams{};
     std::array<void*, 2> parameters{addresses.data(), &matmul};  // other kernels take only the first
-    launch_with(stream, kernel_, {generated_.grid}, {generated_.threads}, parameters.data(), cuda::Blocks::independent,
-                generated_.shared_bytes);
+    launch_with(stream, kernel_->loaded(stream.gpu()), {grid_}, {generated.threads}, parameters.data(),
+                cuda::Blocks::independent, generated.shared_bytes);
   }
 
  private:
-  cuda::FusedSource generated_;
+  std::shared_ptr<GeneratedKernel> kernel_;
+  std::vector<std::uint64_t> values_;
+  int64_t grid_;
   std::optional<Fusion> with_matmul_;
-  mutable cuda::Kernel kernel_;
-  mutable std::shared_future<cuda::Cubin> cubin_;
-  mutable std::shared_ptr<Compilers> compilers_;
 };
 
 }  // namespace
 
-FusedKernels build_fused(CudaStream& stream, std::span<const Bundle* const> bundles) {
+std::vector<OpenKernel> build_open(CudaStream& stream, std::span<const Bundle* const> bundles, const Binding& open) {
   const auto compilers = std::make_shared<Compilers>();
-  FusedKernels kernels;
-  for (const Bundle* bundle : bundles)
-    kernels.push_back(std::make_unique<const CudaKernel>(stream, *bundle, compilers));
+  std::vector<OpenKernel> kernels;
+  for (const Bundle* bundle : bundles) {
+    const auto kernel = std::make_shared<GeneratedKernel>(stream.gpu(), *bundle, open, compilers);
+    kernels.emplace_back([kernel](const Binding& binding, const Bundle& bound) {
+      return std::make_unique<const CudaKernel>(kernel, binding, bound);
+    });
+  }
   compilers->start();
+  cuda::unload_idle_modules(stream.gpu());
+  return kernels;
+}
+
+FusedKernels build_fused(CudaStream& stream, std::span<const Bundle* const> bundles) {
+  FusedKernels kernels;
+  for (const OpenKernel& kernel : build_open(stream, bundles, {}))
+    kernels.push_back(kernel({}, *bundles[kernels.size()]));
   return kernels;
 }
 

@@ -16,14 +16,17 @@ using Value = Fusion::Value;
 using Store = Fusion::Store;
 
 /// Terms to add to an offset, for where element `position` of `index_map` lies.
-std::string offset_terms(const IndexMap& index_map, std::string_view position) {
+std::string offset_terms(const IndexMap& index_map, std::string_view position, OpenValues& values) {
+  const auto size = [&](int64_t count) { return "I(" + values.spell(Quotient{count}) + ')'; };
   std::string terms;
   int64_t inner = 1;
   for (const IndexMap::Dim& dim : index_map.dims()) {
     const bool outermost = &dim == &index_map.dims().back();
     if (dim.stride != 0) {
-      terms += concat(" + ", position, inner > 1 ? concat(" / I(", inner, ')') : "",
-                      outermost ? "" : concat(" % I(", dim.size, ')'), " * I(", dim.stride, ')');
+      terms.append(" + ").append(position);
+      if (inner > 1) terms += " / " + size(inner);
+      if (!outermost) terms += " % " + size(dim.size);
+      terms += " * " + size(dim.stride);
     }
     inner *= dim.size;
   }
@@ -33,7 +36,12 @@ std::string offset_terms(const IndexMap& index_map, std::string_view position) {
 constexpr std::string_view kPart = R"(struct $ {
   using T = $;
   using I = $;
-  static constexpr I kRows = $, kColumns = $, kTiles = $, kChunks = $;
+  static I rows(void* const* p) { return $; }
+  static I columns(void* const* p) { return $; }
+  static I tiles(void* const* p) { return $; }
+  static I chunks(void* const* p) { return $; }
+  static I terms(void* const* p) { return $; }
+  static constexpr bool kWholeBands = $, kWholeTiles = $, kOneBand = $;
   static constexpr int V = $, N = $, U = $, kLanes = $, kGroups = $;
   static constexpr int kValues = $, kStages = $, kRowReductions = $, kColumnReductions = $, kStores = $;
   static constexpr bool kStreamed = $, kShared = $, kBackwards = $, kStoresRows = $;
@@ -65,18 +73,20 @@ $  }
 
 constexpr std::string_view kKernel = R"(#include "kernels/cuda/device/fused/fused.cuh"
 namespace ferry::device {
+constexpr int kAddresses = $;
 $
-__global__ void __launch_bounds__($, $) fused(const __grid_constant__ Addresses<$> p) {
+__global__ void __launch_bounds__($, $) fused(const __grid_constant__ Addresses<$, $> p) {
 $}
 }
 )";
 
 constexpr std::string_view kMatmulKernel = R"(#include "kernels/cuda/device/fused/matmul.cuh"
 namespace ferry::device {
+constexpr int kAddresses = $;
 $
 __global__ void __launch_bounds__($, 1)
-    fused(const __grid_constant__ Addresses<$> p, const __grid_constant__ FusedMatmulParams job) {
-  MatmulBlock<Part0, $, $, Terms::$, Terms::$, $>::run(job, p.at);
+    fused(const __grid_constant__ Addresses<$, $> p, const __grid_constant__ FusedMatmulParams job) {
+  MatmulBlock<Part0, $, $, Terms::$, Terms::$, $>(p.at).run(job);
 }
 }
 )";
@@ -94,12 +104,22 @@ std::string filled(std::string_view form, const Parts&... parts) {
   return text.append(form);
 }
 
+Quotient tiles_of(const Tiling& tiling) {
+  return tiling.tile_columns > 0 ? Quotient{tiling.columns, tiling.tile_columns} : Quotient{1};
+}
+
+/// The chunks of a column reduction are a size like any other, since its partial results are stored.
+Quotient chunks_of(const Fusion& fusion, const Tiling& tiling) {
+  if (tiling.chunk_rows > 0) return {tiling.rows, tiling.chunk_rows};
+  return {.size = tiling.chunks, .is_fixed = !fusion.reduces_columns()};
+}
+
 std::size_t rounded_up(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 class PartWriter {
  public:
-  PartWriter(const Fusion& fusion, const Tiling& tiling, std::vector<int>& blocks)
-      : fusion_(fusion), tiling_(tiling), blocks_(blocks), stores_(fusion.stores) {
+  PartWriter(const Fusion& fusion, const Tiling& tiling, std::vector<int>& blocks, OpenValues& values)
+      : fusion_(fusion), tiling_(tiling), blocks_(blocks), values_(values), stores_(fusion.stores) {
     std::stable_partition(stores_.begin(), stores_.end(), [](const Store& store) { return store.reduce.has_value(); });
     for (const Value& value : fusion.values) add_value(value);
     for (std::size_t s = 0; s < stores_.size(); ++s) add_store(s);
@@ -113,12 +133,20 @@ class PartWriter {
   std::string text(std::string_view name, bool shared) const {
     const Tiling& t = tiling_;
     const auto& [column, row, element] = levels_;
-    return filled(kPart, name, fusion_.compute, reach_ < int64_t{1} << 31 ? "u32" : "u64", t.rows, t.columns, t.tiles,
-                  t.chunks, t.width, t.packs, t.rows_at_once, t.lanes, t.groups, fusion_.values.size(), stages_,
-                  row_reductions_, column_reductions_, stores_.size(), t.streamed, shared, fusion_.backwards,
-                  !row_stores_.empty(), stage_table_, row_table_, column_table_, column.members, row.members,
-                  element.members, column.loads, row.loads, element.loads, row_math_, math_, element_stores_,
-                  row_stores_, column_stores_);
+    const Binding& open = values_.open();
+    const int64_t band = t.groups * t.rows_at_once, tile = t.lanes * t.packs * t.width;
+    const auto divides = [&](int64_t unit, int64_t size) { return size % unit == 0 && !open.is_open(unit); };
+    const bool one_band = t.chunk_rows == band || (t.chunks == t.bands() && !open.is_open(t.rows * t.chunks));
+    std::array<std::string, 5> sizes;  // in a fixed order, since spelling one gives it its place
+    std::ranges::transform(std::array{Quotient{t.rows}, Quotient{t.columns}, tiles_of(t), chunks_of(fusion_, t),
+                                      Quotient{fusion_.matmul ? fusion_.matmul->terms : 0}},
+                           sizes.begin(), [&](const Quotient& size) { return values_.spell(size); });
+    return filled(kPart, name, fusion_.compute, reach_ < int64_t{1} << 31 ? "u32" : "u64", sizes[0], sizes[1], sizes[2],
+                  sizes[3], sizes[4], divides(band, t.rows), divides(tile, t.columns), one_band, t.width, t.packs,
+                  t.rows_at_once, t.lanes, t.groups, fusion_.values.size(), stages_, row_reductions_,
+                  column_reductions_, stores_.size(), t.streamed, shared, fusion_.backwards, !row_stores_.empty(),
+                  stage_table_, row_table_, column_table_, column.members, row.members, element.members, column.loads,
+                  row.loads, element.loads, row_math_, math_, element_stores_, row_stores_, column_stores_);
   }
 
  private:
@@ -133,6 +161,7 @@ class PartWriter {
     int64_t width, stride;
     bool packed;
     std::string offset;
+    std::string open_stride = {};  // a last argument, in the place of `stride`
 
     std::string arguments(DType dtype) const {
       return concat('<', dtype, ", ", width, ", ", stride, ", ", packed, '>');
@@ -147,8 +176,11 @@ class PartWriter {
     const bool packed = stride == 1 && access.offset % width == 0 &&
                         std::all_of(access.index_map.dims().begin() + 1, access.index_map.dims().end(), aligned);
     reach_ = std::max(reach_, access.offset + access.index_map.extent());
-    return {width, stride, packed,
-            concat("I(", access.offset, ')', offset_terms(down, "row"), offset_terms(along, "column"))};
+    std::string offset = "I(" + values_.spell(Quotient{access.offset}) + ')';
+    offset += offset_terms(down, "row", values_);
+    offset += offset_terms(along, "column", values_);
+    if (!values_.open().is_open(stride)) return {width, stride, packed, offset};
+    return {width, 0, false, offset, ", " + values_.spell(Quotient{stride})};
   }
 
   std::string address(int block) {
@@ -177,10 +209,20 @@ class PartWriter {
       level.loads += concat("indices<T, ", at.width, ", ", at.stride, ">(");
     } else {
       level.loads += concat("random<T, ", at.width, ", ", at.stride, ", ", value.kind == Value::Kind::normal, ">(",
-                            address(value.access.block), ", ", value.draw, "ULL, ");
+                            address(value.access.block), ", ", values_.spell_draw(value.draw), ", ");
     }
-    level.loads += at.offset + (is_load && &level == &levels_.back() ? ", reach), " : "), ");
+    level.loads += at.offset;
+    if (is_load) level.loads += &level == &levels_.back() ? ", reach" : ", Reach::registers";
+    level.loads += at.open_stride + "), ";
     return concat("convert<T>(", level.variable, '.', name, at.width > 1 ? "[v])" : "[0])");
+  }
+
+  /// An open number comes with the loads of a row.
+  std::string number(double value, const std::string& name) {
+    if (!values_.open().is_open(value)) return values_.spell(value);
+    levels_[1].members += " T " + name + ';';
+    levels_[1].loads += values_.spell(value) + ", ";
+    return "r." + name;
   }
 
   bool is_per_row(const Value& value) const {
@@ -197,7 +239,8 @@ class PartWriter {
     if (value.has_access()) {
       expression = load(value, name);
     } else if (value.kind == Value::Kind::call) {
-      expression = spell(value.instruction);
+      const ScalarInstruction& call = value.instruction;
+      expression = call.function == Function::constant ? number(call.constant, name) : spell(call);
     } else if (value.kind == Value::Kind::matmul) {
       levels_.back().members +=
           concat(" Loaded<", fusion_.matmul->dtype, ", V, true> matmul;");  // the kernel fills it in
@@ -206,7 +249,7 @@ class PartWriter {
     } else {
       math_ += concat("    terms[", row_reductions_, "] = v", value.arguments()[0], ";\n");
       expression = concat("reduced[", row_reductions_++, ']');
-      if (value.divisor != 1) expression += concat(" / ", spell({.constant = value.divisor}));
+      if (value.divisor != 1) expression += " / " + number(value.divisor, name);
       stage_table_ += concat(stage, ", ");
       row_table_ += concat(spell(value.reduce), ", ");
       stages_ = std::max(stages_, ++stage);
@@ -235,18 +278,19 @@ class PartWriter {
     if (store.reduce) {
       column_table_ += concat(spell(*store.reduce), ", ");
       column_stores_ += concat("    if (f == ", column_reductions_++, ") {\n");
-      if (store.divisor != 1) column_stores_ += concat("      total /= ", spell({.constant = store.divisor}), ";\n");
-      column_stores_ += concat("      ", call, " + chunk * kColumns, &total);\n    }\n");
+      if (store.divisor != 1) column_stores_ += concat("      total /= ", values_.spell(store.divisor), ";\n");
+      column_stores_ += concat("      ", call, " + chunk * columns(p), &total);\n    }\n");
     } else if (per_row) {
       row_stores_ += concat("    ", call, ", &results[", s, "]);\n");
     } else {
-      element_stores_ += concat("    ", call, ", packs[", s, "]);\n");
+      element_stores_ += concat("    ", call, ", packs[", s, ']', at.open_stride, ");\n");
     }
   }
 
   const Fusion& fusion_;
   const Tiling& tiling_;
   std::vector<int>& blocks_;
+  OpenValues& values_;
   std::vector<Store> stores_;
   std::array<Level, 3> levels_{Level{"c"}, Level{"r"}, Level{"e"}};  // of a column, a row and an element
   std::vector<int> stage_of_;  // for each value, how many stages of row reductions come before it
@@ -259,22 +303,24 @@ class PartWriter {
 
 }  // namespace
 
-FusedSource::FusedSource(const Bundle& bundle, const GpuDescription& gpu) {
+FusedSource::FusedSource(const Bundle& bundle, const GpuDescription& gpu, const Binding& open) : values(open) {
   const auto bundling = bundle.size() == 1 ? Bundling::alone : is_chain(bundle) ? Bundling::chain : Bundling::batch;
-  std::string parts, calls;
+  std::string parts, calls = bundling == Bundling::chain ? "" : "  u32 block = blockIdx.x;\n";
   auto unfenced = bundle.begin();  // the first part since the last barrier
   for (auto part = bundle.begin(); part != bundle.end(); ++part) {
     const Tiling tiling(*part, gpu, bundling);
-    const PartWriter writer(*part, tiling, blocks);
+    const PartWriter writer(*part, tiling, blocks, values);
     const std::string name = concat("Part", part - bundle.begin());
     if (tiling.streamed && std::cmp_less_equal(writer.row_bytes(), gpu.most_shared_row_bytes()))
       shared_bytes = writer.row_bytes();
     parts += writer.text(name, shared_bytes > 0);
     threads = tiling.threads();
     if (bundling != Bundling::chain) {
-      if (part + 1 != bundle.end()) calls += concat("  if (blockIdx.x < ", grid + tiling.blocks(), ")\n  ");
-      calls += concat("  return FusedThread<", name, ">(p.at, blockIdx.x - ",
-                      std::exchange(grid, grid + tiling.blocks()), ").run();\n");
+      const bool is_last = part + 1 == bundle.end();
+      if (!is_last) calls += concat("  if (block < blocks_of<", name, ">(p.at))\n  ");
+      calls += concat("  return FusedThread<", name, ">(p.at, block).run();\n");
+      if (!is_last) calls += concat("  block -= blocks_of<", name, ">(p.at);\n");
+      grids_.emplace_back(tiles_of(tiling), chunks_of(*part, tiling));
       continue;
     }
     if (std::any_of(unfenced, part, [&](const Fusion& earlier) { return conflict(earlier, *part); })) {
@@ -282,7 +328,6 @@ FusedSource::FusedSource(const Bundle& bundle, const GpuDescription& gpu) {
       unfenced = part;
     }
     calls += concat("  run_in_one_block<", name, ">(p.at);\n");
-    grid = 1;
   }
   if (const auto& matmul = bundle[0].matmul) {
     const auto layout = [](const Fusion::MatmulOperands::Matrix& matrix) {
@@ -290,15 +335,23 @@ FusedSource::FusedSource(const Bundle& bundle, const GpuDescription& gpu) {
     };
     threads += device::kTilesDown * device::kWarpgroupThreads;
     shared_bytes = device::kMatmulSharedBytes;
-    source = {filled(kMatmulKernel, parts, threads, blocks.size(), matmul->dtype, matmul->terms, layout(matmul->left),
-                     layout(matmul->right), matmul->bias.block >= 0),
+    const bool is_short = matmul->terms <= 8 * device::kTileSide;
+    source = {filled(kMatmulKernel, blocks.size(), parts, threads, blocks.size(), values.count(), matmul->dtype,
+                     is_short, layout(matmul->left), layout(matmul->right), matmul->bias.block >= 0),
               "fused", /*contract=*/false};
     return;
   }
   // Asking for two blocks on an SM caps the registers of each, which large blocks cannot afford unless they stream.
   const int64_t wanted = threads <= 256 || shared_bytes > 0 ? kResidentBlocks : 1;
   const int64_t resident = std::min(wanted, gpu.resident_blocks({threads, 0, static_cast<int64_t>(shared_bytes)}));
-  source = {filled(kKernel, parts, threads, resident, blocks.size(), calls), "fused", /*contract=*/false};
+  source = {filled(kKernel, blocks.size(), parts, threads, resident, blocks.size(), values.count(), calls), "fused",
+            /*contract=*/false};
+}
+
+int64_t FusedSource::grid(const Binding& binding) const {
+  int64_t total = grids_.empty() ? 1 : 0;  // a chain has one block
+  for (const auto& [tiles, chunks] : grids_) total += tiles.under(binding) * chunks.under(binding);
+  return total;
 }
 
 }  // namespace ferry::kernels::cuda

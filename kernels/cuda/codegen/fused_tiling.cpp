@@ -96,7 +96,8 @@ Tiling::Tiling(const Fusion& fusion, const GpuDescription& gpu, Bundling bundlin
   // Blocks that reduce columns run as one wave. The others are short, so that the last wave leaves few SMs idle.
   best_chunks = std::clamp<int64_t>(wave / tiles, 1, ceil_div(bands(), 2));
   const bool reuses_columns = traffic.per_column > 1 && bands() * tiles >= 8 * wave;
-  chunks = fusion.reduces_columns() ? fusion.chunks : ceil_div(bands(), reuses_columns ? 2 : 1);
+  if (!fusion.reduces_columns()) chunk_rows = groups * rows_at_once * (reuses_columns ? 2 : 1);
+  chunks = chunk_rows == 0 ? fusion.chunks : ceil_div(rows, chunk_rows);
 }
 
 // Fewer lanes make a shorter reduction; more lanes need fewer registers each.
@@ -129,7 +130,8 @@ void Tiling::tile_epilogue(const Fusion& fusion, int64_t loaded, int64_t per_col
   rows_at_once = 4;
   while (rows_at_once > 1 && overflows()) rows_at_once /= 2;
   spills = overflows();
-  tiles = ceil_div(columns, device::kPatchColumns);
+  tile_columns = device::kPatchColumns;
+  tiles = ceil_div(columns, tile_columns);
   best_chunks = std::clamp<int64_t>(gpu.sms / tiles, 1, ceil_div(rows, device::kPatchRows));
   chunks = fusion.reduces_columns() ? fusion.chunks : best_chunks;
 }
@@ -144,7 +146,8 @@ void Tiling::tile_elements(int64_t depth, bool reduces_columns, int64_t block) {
   } else {
     rows_at_once = std::min(depth, rows);
   }
-  tiles = ceil_div(row_packs, lanes * packs);
+  tile_columns = lanes * packs * width;
+  tiles = ceil_div(columns, tile_columns);
 }
 
 }  // namespace ferry::kernels::cuda

@@ -17,7 +17,6 @@ struct Tiling {
   Tiling(const Fusion& fusion, const GpuDescription& gpu, Bundling bundling);
 
   int64_t threads() const { return lanes * groups; }
-  int64_t blocks() const { return tiles * chunks; }
   int64_t bands() const { return ceil_div(rows, groups * rows_at_once); }
 
   int64_t rows = 1, columns = 1;
@@ -28,6 +27,8 @@ struct Tiling {
   int64_t tiles = 1;              // blocks along a row
   int64_t chunks = 1;             // blocks down a column, which take the bands of rows round-robin
   int64_t best_chunks = 1;        // the count that fills the GPU once
+  int64_t tile_columns = 0;       // of each tile; 0 if one tile takes a row of any length
+  int64_t chunk_rows = 0;         // of each chunk; 0 if the count of chunks does not follow from that of rows
   bool streamed = false;          // whether a row is too long for registers
   bool spills = false;            // whether, as the epilogue of a matmul, it needs more registers than there are
 

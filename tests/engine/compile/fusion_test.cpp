@@ -239,6 +239,27 @@ DEVICE_TEST("random programs give eager's values and gradients", "[compile]") {
   }
 }
 
+TEST_CASE("random programs give eager's values in shapes that share a plan", "[compile][shapes]") {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    const bool writes = seed % 2 == 0;
+    const ListMap program = [&](const List& x) {
+      return RandomProgram(seed, {x[0].clone(), x[1].clone(), x[2].clone()}, writes).run();
+    };
+    const ListMap function = writes ? program : with_gradients(program);
+    const auto step = compile(function);
+    for (const Shape& shape : std::vector<Shape>{{12, 20}, {22, 14}, {16, 18}, {14, 26}, {13, 9}, {4, 6}, {20, 12}}) {
+      CAPTURE(seed, shape);
+      manual_seed(seed);
+      const List inputs{randn(shape, {f64}), randn({1, shape[1]}, {f64}), randn(shape, {f64})};
+      manual_seed(seed);
+      const List wanted = function(inputs);
+      manual_seed(seed);
+      const List got = step(inputs);
+      for (std::size_t i = 0; i < wanted.size(); ++i) CHECK(matches(got[i], wanted[i], 1e-9));
+    }
+  }
+}
+
 DEVICE_TEST("random programs that write through views give eager's values", "[compile]") {
   for (unsigned seed = 0; seed < (device.is_cpu() ? 80U : 15U); ++seed) {
     CAPTURE(seed);

@@ -49,6 +49,21 @@ TEST_CASE("fused kernels compile", "[nvrtc]") {
   }
 }
 
+TEST_CASE("fused kernels with open sizes and numbers compile, and their source has none of them", "[nvrtc]") {
+  const auto source_of = [](int64_t rows, int64_t columns, bool multiplies) {
+    Fusion fusion = everything(f32, 32 * rows, 8 * columns, !multiplies, true);
+    if (multiplies) {
+      fusion.matmul = {bf16, 8 * rows, {8, 0, 8 * rows, 1}, {9, 0, 8 * rows, 1}};
+      fusion.values[1] = {.kind = Fusion::Value::Kind::matmul};
+    }
+    return cuda::FusedSource({fusion}, gpu_model("h100"), {{{rows, 2}, {columns, 2}}, {{0.5, 1}, {3, 1}}}).source;
+  };
+  for (const bool multiplies : {false, true}) {
+    CHECK(source_of(1031, 101, multiplies).code == source_of(1033, 103, multiplies).code);
+    CHECK(cuda::compile(source_of(1031, 101, multiplies), 90).image.starts_with("\177ELF"));
+  }
+}
+
 TEST_CASE("fused kernels of narrow integers compile", "[nvrtc]") {
   Fusion fusion{i64, 1 << 20};
   const IndexMap dense = IndexMap().then(1 << 20, 1);

@@ -8,7 +8,8 @@
 //   5. after the last band, combines those through shared memory, and stores the block's partial results.
 //
 // A generated part supplies the loads, the stores, and all the math as two functions: of a row, and of an element. They
-// are called again after each stage of row reductions; the compiler drops what a stage does not use.
+// are called again after each stage of row reductions; the compiler drops what a stage does not use. It also
+// gives the sizes, which are constants unless the kernel serves many shapes.
 #pragma once
 
 #include "kernels/cuda/device/common/common.cuh"
@@ -40,9 +41,10 @@ struct alignas(sizeof(S) * V) Loaded {
 /// Whether a read is a load, or only a prefetch into L2.
 enum class Reach { registers, cache };
 
-/// `V` elements that lie `Stride` apart, in one instruction if they are `Packed`.
+/// `V` elements that lie `Stride` apart, in one instruction if they are `Packed`. Here and below, a stride that is open
+/// comes as the last argument instead.
 template <class S, int V, i64 Stride, bool Packed, class I>
-Loaded<S, V, Packed> read(const void* block, I offset, Reach reach = Reach::registers) {
+Loaded<S, V, Packed> read(const void* block, I offset, Reach reach, i64 stride = Stride) {
   const S* from = static_cast<const S*>(block) + offset;
   Loaded<S, V, Packed> loaded = {};
   if (reach == Reach::cache) {
@@ -51,37 +53,42 @@ Loaded<S, V, Packed> read(const void* block, I offset, Reach reach = Reach::regi
     loaded = *reinterpret_cast<const Loaded<S, V, Packed>*>(from);
   } else {
 #pragma unroll
-    for (int v = 0; v < V; ++v) loaded.units[v] = from[v * Stride];
+    for (int v = 0; v < V; ++v) loaded.units[v] = from[v * stride];
   }
   return loaded;
 }
 
 template <class S, int V, i64 Stride, bool Packed, class I, class T>
-void write(void* block, I offset, const T* values) {
+void write(void* block, I offset, const T* values, i64 stride = Stride) {
   S* to = static_cast<S*>(block) + offset;
   if constexpr (Packed) return store<V>(to, values);
 #pragma unroll
-  for (int v = 0; v < V; ++v) to[v * Stride] = convert<S>(values[v]);
+  for (int v = 0; v < V; ++v) to[v * stride] = convert<S>(values[v]);
 }
 
 template <class T, int V, i64 Stride, class I>
-Loaded<T, V, false> indices(I offset) {
+Loaded<T, V, false> indices(I offset, i64 stride = Stride) {
   Loaded<T, V, false> pack;
 #pragma unroll
-  for (int v = 0; v < V; ++v) pack.units[v] = T(offset + I(v * Stride));
+  for (int v = 0; v < V; ++v) pack.units[v] = T(offset + I(v * stride));
   return pack;
 }
 
 template <class T, int V, i64 Stride, bool Normal>
-Loaded<T, V, false> random(const void* generator, u64 draw, u64 offset) {
+Loaded<T, V, false> random(const void* generator, u64 draw, u64 offset, i64 stride = Stride) {
   const u64 seed = static_cast<const u64*>(generator)[0], counter = static_cast<const u64*>(generator)[1] + draw;
   Loaded<T, V, false> pack;
 #pragma unroll
   for (int v = 0; v < V; ++v) {
     pack.units[v] =
-        Normal ? normal<T>(seed, counter, offset + v * Stride) : uniform<T>(seed, counter, offset + v * Stride);
+        Normal ? normal<T>(seed, counter, offset + v * stride) : uniform<T>(seed, counter, offset + v * stride);
   }
   return pack;
+}
+
+template <class T>
+T open_number(const void* bits) {
+  return convert<T>(__longlong_as_double(i64(bits)));
 }
 
 // The kind is a constant once the loops are unrolled.
@@ -111,23 +118,23 @@ class FusedThread {
   static constexpr int V = Part::V, N = Part::N, U = Part::U, kLanes = Part::kLanes, kGroups = Part::kGroups;
   static constexpr int kRowReductions = Part::kRowReductions, kColumnReductions = Part::kColumnReductions,
                        kStores = Part::kStores;
-  static constexpr I kRows = Part::kRows, kPacks = Part::kColumns / V, kTile = kLanes * N, kBand = kGroups * U;
-  static constexpr I kBands = (kRows + kBand - 1) / kBand;
+  static constexpr I kTile = kLanes * N, kBand = kGroups * U;
 
  public:
   FusedThread(void* const* blocks, I block)
       : blocks_(blocks),
-        chunk_(block / Part::kTiles),
-        first_pack_(ordered(block % Part::kTiles, Part::kTiles) * kTile + lane()) {}
+        chunk_(block / Part::tiles(blocks)),
+        first_pack_(ordered(block % Part::tiles(blocks), Part::tiles(blocks)) * kTile + lane()) {}
 
   __forceinline__ void run() {
-    const auto run_iteration = [&](I iteration) { run_band(load_band(ordered(iteration, kBands) * kBand)); };
+    const I bands = (rows() + kBand - 1) / kBand;
+    const auto run_iteration = [&](I iteration) { run_band(load_band(ordered(iteration, bands) * kBand)); };
     start();
-    if constexpr (Part::kChunks == kBands) {
+    if constexpr (Part::kOneBand) {
       run_iteration(chunk_);
     } else {
 #pragma unroll 1
-      for (I iteration = chunk_; iteration < kBands; iteration += Part::kChunks) run_iteration(iteration);
+      for (I iteration = chunk_; iteration < bands; iteration += Part::chunks(blocks_)) run_iteration(iteration);
     }
     finish();
   }
@@ -171,15 +178,17 @@ class FusedThread {
   }
 
  private:
+  __forceinline__ I rows() const { return Part::rows(blocks_); }
+  __forceinline__ I row_packs() const { return Part::columns(blocks_) / V; }
   static I lane() { return threadIdx.x % kLanes; }
   static I group() { return threadIdx.x / kLanes; }
   static I ordered(I index, I count) { return Part::kBackwards ? count - 1 - index : index; }
 
   // Threads beyond an edge load the last row or pack again: a branch would make each load wait for the one before.
-  static bool has_row(I row) { return kRows % kBand == 0 || row < kRows; }
-  static bool has_pack(I pack) { return kPacks % kTile == 0 || pack < kPacks; }
-  static I column(I pack) { return (has_pack(pack) ? pack : kPacks - 1) * V; }
-  static I clamped(I row) { return has_row(row) ? row : kRows - 1; }
+  __forceinline__ bool has_row(I row) const { return Part::kWholeBands || row < rows(); }
+  __forceinline__ bool has_pack(I pack) const { return Part::kWholeTiles || pack < row_packs(); }
+  __forceinline__ I column(I pack) const { return (has_pack(pack) ? pack : row_packs() - 1) * V; }
+  __forceinline__ I clamped(I row) const { return has_row(row) ? row : rows() - 1; }
 
   __forceinline__ void load_elements(I row, I first_pack, OfElement (&elements)[N], Reach reach) const {
 #pragma unroll
@@ -195,11 +204,11 @@ class FusedThread {
     [[maybe_unused]] OfElement* copy = reinterpret_cast<OfElement*>(shared);
     if constexpr (Part::kShared && Stage > 0) {
 #pragma unroll 2
-      for (I pack = lane(); pack < kPacks; pack += kLanes)
+      for (I pack = lane(); pack < row_packs(); pack += kLanes)
         visit(0, pack, Part::load_column(blocks_, pack * V), OfElement(copy[pack]));
     } else if constexpr (Part::kStreamed) {
 #pragma unroll 1
-      for (I first = lane(); first < kPacks; first += kTile) {
+      for (I first = lane(); first < row_packs(); first += kTile) {
         OfElement elements[N];
         load_elements(row, first, elements, Reach::registers);
 #pragma unroll
@@ -313,7 +322,7 @@ class FusedThread {
 #pragma unroll
         for (int g = 1; g < kGroups; ++g) total = reduce_by(Part::column_reduction(f), total, of_thread[g][at]);
         const I column = (first_pack_ - lane() + n * kLanes) * V + at;
-        if (column < Part::kColumns) Part::store_column(blocks_, f, chunk_, column, total);
+        if (column < Part::columns(blocks_)) Part::store_column(blocks_, f, chunk_, column, total);
       }
     }
   }
@@ -324,11 +333,16 @@ class FusedThread {
   T totals_[kColumnReductions + 1][N][V];
 };
 
+template <class Part>
+__forceinline__ u32 blocks_of(void* const* blocks) {
+  return Part::tiles(blocks) * Part::chunks(blocks);
+}
+
 /// For a chain of parts, where one thread block runs every block of each part.
 template <class Part>
 __forceinline__ void run_in_one_block(void* const* blocks) {
 #pragma unroll 1
-  for (int block = 0; block < Part::kTiles * Part::kChunks; ++block) FusedThread<Part>(blocks, block).run();
+  for (u32 block = 0; block < blocks_of<Part>(blocks); ++block) FusedThread<Part>(blocks, block).run();
 }
 
 }  // namespace ferry::device

@@ -3,11 +3,11 @@
 
 namespace ferry::device {
 
-/// The blocks of memory that a kernel uses. `Count` is fixed when its source is generated; so are all sizes and
-/// strides.
-template <int Count>
+/// The blocks of memory that a kernel uses, and after them the bits of the sizes and numbers that its source leaves
+/// open.
+template <int Count, int OpenValues>
 struct Addresses {
-  void* at[Count];
+  void* at[Count + OpenValues];
 };
 
 }  // namespace ferry::device
