@@ -116,18 +116,6 @@ DEVICE_TEST("shared kernels reduce rows and columns of any length", "[compile][s
   CHECK(check_sizes(function, {300, 701, 2, 24, 1500, 257}, with_columns, 1e-4) == 2);
 }
 
-DEVICE_TEST("a shared matmul and its epilogue take any count of rows", "[compile][shapes]") {
-  const ListMap layer = with_gradients([](const List& x) {
-    return List{linear(gelu(linear(x[0], x[1].to(bf16), x[2])), transpose(x[1].to(bf16), 0, 1))};
-  });
-  const Options half{bf16, device};
-  const auto inputs_of = [&](std::int64_t rows) {
-    return List{randn({rows, 64}, half), randn({264, 64}, {.device = device}) / 8, randn({264}, half)};
-  };
-  const std::int64_t most = device.is_cuda() ? 3001 : 301;
-  CHECK(check_sizes(layer, {300, most, 65, 128, 513}, inputs_of, 2e-2) == 2);
-}
-
 DEVICE_TEST("a step that computes with a size or branches on it stays right", "[compile][shapes]") {
   const ListMap function = [&](const List& x) {
     const std::int64_t n = x[0].size(0);

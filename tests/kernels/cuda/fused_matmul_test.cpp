@@ -53,6 +53,23 @@ TEST_CASE("a fused matmul reduces columns, counts them and writes in place", "[c
   CHECK(fused_matmuls(check_compiled(layer, {whole_numbers({30001, 96})}, 0)) == 1);
 }
 
+TEST_CASE("a fused matmul that shapes share takes any rows, terms and columns", "[compile][shapes][gpu]") {
+  hopper_device();
+  const ListMap layer = [](const List& in) {
+    const Tensor y = relu(linear(in[0], in[1], in[2]));
+    return List{y, sum(y.to(f32), 0)};
+  };
+  const auto step = compile(layer);
+  for (const Shape& sizes : std::vector<Shape>{{16392, 72, 1000}, {9001, 32, 768}, {37, 8, 16}, {20000, 200, 264}}) {
+    CAPTURE(sizes);
+    const List inputs{whole_numbers({sizes[0], sizes[1]}), whole_numbers({sizes[2], sizes[1]}),
+                      whole_numbers({sizes[2]})};
+    const List wanted = layer(inputs), got = step(inputs);
+    for (std::size_t i = 0; i < wanted.size(); ++i) CHECK(max(abs(got[i] - wanted[i])).item<double>() == 0);
+    CHECK(fused_matmuls(step.profile(inputs)) == 1);
+  }
+}
+
 TEST_CASE("a fused matmul sees its operands as they were", "[compile][gpu]") {
   const ListMap overwritten = [](const List& in) {
     const Tensor x = in[0].clone(), y = linear(x, in[1]);
