@@ -102,13 +102,16 @@ def run_with(caches: str, command: list[str]) -> Run:
     return Run(**json.loads(re.sub(r"-?\b(nan|inf)\b", "NaN", done.stdout.splitlines()[-1])))
 
 
-def run_cold(command: list[str], then_warm: bool) -> Run:
-    with tempfile.TemporaryDirectory() as caches:
+def run_cold(command: list[str], then_warm: bool, kept_caches: str | None = None) -> Run:
+    with tempfile.TemporaryDirectory() as empty:
+        caches = kept_caches or empty
         cold = run_with(caches, command)
         return replace(run_with(caches, command), cold_us=cold.us) if then_warm else cold
 
 
-def run_both(measure: Path, workload: str, modes: list[str], flags: list[str]) -> tuple[Run, dict[str, Run]]:
+def run_both(
+    measure: Path, workload: str, modes: list[str], flags: list[str], peer_caches: str | None
+) -> tuple[Run, dict[str, Run]]:
     without_dropout = "--no-dropout" in flags
     then_warm = workload == "lengths" and not without_dropout
     peer = [sys.executable, str(Path(__file__).with_name(PEERS.get(workload, "torch_workloads.py"))), workload]
@@ -119,7 +122,7 @@ def run_both(measure: Path, workload: str, modes: list[str], flags: list[str]) -
             flags += ["--tokens", *map(str, ours.tokens)]
         elif without_dropout or workload not in WITH_DROPOUT:
             flags += ["--reruns", str(RERUNS)]
-        return ours, {mode: run_cold([*peer, mode, *flags], then_warm) for mode in modes}
+        return ours, {mode: run_cold([*peer, mode, *flags], then_warm, peer_caches) for mode in modes}
 
 
 def other_passes(ours: Run, theirs: dict[str, Run]) -> dict[str, tuple[float, float]]:
@@ -140,6 +143,11 @@ def parse_arguments(known: dict[str, str]) -> argparse.Namespace:
     parser.add_argument("--losses", type=Path, help="write every run's losses to this file")
     parser.add_argument(
         "--device", default="cuda", help="a CPU needs PyTorch's modes without a graph, as in bert:eager"
+    )
+    parser.add_argument(
+        "--peer-caches",
+        type=os.path.abspath,
+        help="keep PyTorch's compiled kernels in this folder, so that later runs skip most of its warm-up",
     )
     parser.add_argument("--tiny", action="store_true", help="shrink bert, lengths and decode, to check these programs")
     arguments = parser.parse_args()
@@ -162,11 +170,11 @@ def main() -> int:
         flush=True,
     )
     for name, modes in arguments.workloads:
-        ours, theirs = run_both(measure, name, (modes or known[name]).split(","), flags)
+        ours, theirs = run_both(measure, name, (modes or known[name]).split(","), flags, arguments.peer_caches)
         mode, best = min(theirs.items(), key=lambda entry: entry[1].us)
-        checked, against = (
-            run_both(measure, name, [mode], [*flags, "--no-dropout"]) if name in WITH_DROPOUT else (ours, theirs)
-        )
+        checked, against = ours, theirs
+        if name in WITH_DROPOUT:
+            checked, against = run_both(measure, name, [mode], [*flags, "--no-dropout"], arguments.peer_caches)
         agrees = checked.agrees_with(against[mode], TOLERANCES.get(name, BF16_TOLERANCE))
         status, peer = status or int(not agrees), best.peer
         verdict = "" if agrees else f"  THE {'TOKENS' if ours.tokens else 'LOSSES'} DISAGREE"

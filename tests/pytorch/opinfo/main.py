@@ -2,11 +2,13 @@
 
 import argparse
 import multiprocessing
+import os
 import re
 import signal
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
@@ -42,9 +44,17 @@ def replay(index: int, options: argparse.Namespace) -> tuple[Counter[Verdict], l
     return verdicts, [f"{count} {kind[0]}: {examples[kind]}" for kind, count in kinds.items()]
 
 
-def start_worker() -> ProcessPoolExecutor:
-    """Ops run in a process of their own, so that a crash is one op's failure."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+def replay_each(indices: list[int], options: argparse.Namespace) -> Iterator[tuple[int, Counter[Verdict], list[str]]]:
+    """Ops run in other processes. A crash ends them all, so each op that was left then runs alone."""
+    with ProcessPoolExecutor(min(options.jobs, len(indices)), multiprocessing.get_context("fork")) as workers:
+        futures = [workers.submit(replay, index, options) for index in indices]
+    for index, future in zip(indices, futures, strict=True):
+        if not isinstance(future.exception(), BrokenProcessPool):
+            yield index, *future.result()
+        elif len(indices) > 1:
+            yield from replay_each([index], options)
+        else:
+            yield index, Counter([Verdict.crashed]), [f"it crashed, or ran for {SECONDS_FOR_AN_OP} s"]
 
 
 def main() -> int:
@@ -55,26 +65,28 @@ def main() -> int:
     parser.add_argument("--samples", type=int, help="how many to choose for each op: 32, or 4 on a GPU")
     parser.add_argument("--seed", type=int, default=0, help="of that choice")
     parser.add_argument("--all", action="store_true", help="replay every sample")
+    parser.add_argument("--jobs", type=int, default=max(1, os.cpu_count() // 2), help="how many processes to use")
     options = parser.parse_args()
     options.samples = options.samples or (32 if options.device.startswith("cpu") else 4)  # a GPU compiles each kernel
     torch.set_num_threads(1)
     c_api.load(options.library, options.device)
 
-    worker, total, covered = start_worker(), Counter(), set()
-    for index, op in enumerate(OPS):
-        if adapter_for(op) is None or (options.ops and op.name.rpartition(".")[2] not in options.ops):
-            continue
-        try:
-            verdicts, failures = worker.submit(replay, index, options).result()
-        except BrokenProcessPool:
-            verdicts, failures = Counter([Verdict.crashed]), [f"it crashed, or ran for {SECONDS_FOR_AN_OP} s"]
-            worker = start_worker()
+    chosen = [
+        index
+        for index, op in enumerate(OPS)
+        if adapter_for(op) is not None and (not options.ops or op.name.rpartition(".")[2] in options.ops)
+    ]
+    if not chosen:
+        parser.error(f"ferry has none of {', '.join(options.ops)}")
+
+    total, covered = Counter(), set()
+    for index, verdicts, failures in replay_each(chosen, options):
+        op = OPS[index]
         total += verdicts
         if verdicts[Verdict.right] + verdicts[Verdict.known] > 0:
             covered.add(op.name)
         for failure in failures:
             print(f"{op.full_name}: {failure}", flush=True)
-    worker.shutdown()
 
     counts = ", ".join(f"{total[verdict]} {verdict.value}" for verdict in Verdict)
     print(f"{len(covered)} of PyTorch's {len({op.name for op in OPS})} ops on {options.device}; samples: {counts}")
