@@ -234,6 +234,56 @@ def bert(tiny: bool = False) -> Workload:
     return replace(workload, max_norm=1)
 
 
+class LlmLayer(nn.Module):
+    def __init__(self, width: int, inner: int, heads: int, key_heads: int) -> None:
+        super().__init__()
+        self.features = width // heads
+        keys = key_heads * self.features
+
+        def projections(**sizes: tuple[int, int]) -> nn.ModuleDict:
+            return nn.ModuleDict({f"{name}_proj": nn.Linear(*size, bias=False) for name, size in sizes.items()})
+
+        self.input_layernorm, self.post_attention_layernorm = (nn.RMSNorm(width, 1e-6) for _ in range(2))
+        self.self_attn = projections(q=(width, width), k=(width, keys), v=(width, keys), o=(width, width))
+        self.mlp = projections(gate=(width, inner), up=(width, inner), down=(inner, width))
+
+    def forward(self, x: Tensor, angles: Tensor) -> Tensor:
+        h = self.input_layernorm(x)
+        q, k, v = (
+            self.self_attn[f"{name}_proj"](h).unflatten(2, (-1, self.features)).transpose(1, 2) for name in "qkv"
+        )
+        mixed = F.scaled_dot_product_attention(
+            rotated(q, angles), rotated(k, angles), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.self_attn.o_proj(mixed.transpose(1, 2).flatten(2))
+        h = self.post_attention_layernorm(x)
+        return x + self.mlp.down_proj(F.silu(self.mlp.gate_proj(h)) * self.mlp.up_proj(h))
+
+
+class Llm(nn.Module):
+    def __init__(self, vocabulary: int, width: int, inner: int, heads: int, key_heads: int, layers: int) -> None:
+        super().__init__()
+        self.pairs = width // heads // 2
+        self.model = nn.ModuleDict({"embed_tokens": nn.Embedding(vocabulary, width), "norm": nn.RMSNorm(width, 1e-6)})
+        self.model.layers = nn.ModuleList(LlmLayer(width, inner, heads, key_heads) for _ in range(layers))
+        self.lm_head = nn.Linear(width, vocabulary, bias=False)
+        self.lm_head.weight = nn.init.normal_(self.model.embed_tokens.weight, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        places = torch.arange(tokens.size(1), dtype=torch.float32, device=tokens.device).view(-1, 1)
+        angles = places * 10000 ** (torch.arange(self.pairs, device=tokens.device) / -self.pairs)
+        x = self.model.embed_tokens(tokens)
+        for layer in self.model.layers:
+            x = layer(x, angles)
+        return self.lm_head(self.model.norm(x))
+
+
+def llm(tiny: bool = False) -> Workload:
+    words, *others = (100, 32, 64, 4, 2, 2) if tiny else (128256, 2048, 5632, 16, 4, 15)
+    return replace(predicting(Llm(words, *others), words, (4, 16 if tiny else 2048), 2), max_norm=1)
+
+
+SHRINKABLE: dict[str, Callable[[bool], Workload]] = {"bert": bert, "llm": llm}
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "toy": toy,
     "mlp": mlp,
@@ -349,7 +399,7 @@ def parser_for(description: str, workloads: Iterable[str], modes: Iterable[str])
     parser.add_argument("--steps", type=int, default=20, help="steps whose losses are printed")
     parser.add_argument("--start", help="a safetensors file with the first weights and the data")
     parser.add_argument("--reruns", type=int, default=0, help="further runs from that start, with the batch shuffled")
-    parser.add_argument("--tiny", action="store_true", help="shrink the model of bert, lengths or decode")
+    parser.add_argument("--tiny", action="store_true", help="shrink the model of bert, lengths, decode or llm")
     parser.add_argument("--no-dropout", action="store_true", help="train in eval mode, so that losses can be compared")
     return parser
 
@@ -360,14 +410,15 @@ def print_figures(figures: dict[str, object]) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, [*WORKLOADS, "bert"], MODES)
+    parser = parser_for(__doc__, [*WORKLOADS, *SHRINKABLE], MODES)
     arguments = parser.parse_args()
     if arguments.reruns and not arguments.start:
         parser.error("--reruns needs --start")
 
     torch.backends.cudnn.benchmark = True
     with torch.device(arguments.device):  # only while building: it slows every call that is made under it
-        workload = bert(arguments.tiny) if arguments.workload == "bert" else WORKLOADS[arguments.workload]()
+        name = arguments.workload
+        workload = SHRINKABLE[name](arguments.tiny) if name in SHRINKABLE else WORKLOADS[name]()
     if arguments.start:
         load_start(workload, arguments.start)
     workload.model.train(not arguments.no_dropout)

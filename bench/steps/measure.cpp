@@ -5,6 +5,7 @@
 #include <chrono>
 #include <iostream>
 
+#include "bench/steps/language_models.h"
 #include "bench/steps/on_request.h"
 
 using namespace ferry;
@@ -141,7 +142,9 @@ void measure_decoding(const Flags& flags) {
 int main(int argc, char** argv) {
   Flags flags;
   const auto bert = [&] { return prepared(bench::bert(Device(flags.device), flags.size()), flags); };
+  const auto llm = [&] { return prepared(bench::llm(Device(flags.device), flags.size()), flags); };
   std::map<std::string, std::function<void()>> measures{{"bert", [&] { measure_training(bert(), 4, flags); }},
+                                                        {"llm", [&] { measure_training(llm(), 2, flags); }},
                                                         {"lengths", [&] { measure_lengths(bert(), flags); }},
                                                         {"decode", [&] { measure_decoding(flags); }}};
   for (const bench::Recipe& recipe : bench::recipes()) {
@@ -168,7 +171,7 @@ int main(int argc, char** argv) {
   app.add_option("--trace", flags.trace, "A file for a Chrome trace of one step");
   app.add_flag("--profile", flags.profile, "Print where the time goes");
   app.add_flag("--program", flags.program, "Print the program after each pass");
-  app.add_flag("--tiny", flags.tiny, "Shrink the model of bert, lengths or decode");
+  app.add_flag("--tiny", flags.tiny, "Shrink the model of bert, lengths, decode or llm");
   app.add_flag("--no-dropout", flags.no_dropout, "Train in eval mode, so that the losses can be compared");
   CLI11_PARSE(app, argc, argv);
   try {
