@@ -110,6 +110,12 @@ Tensor attention_of_four_dims(const AttentionInputs& in, const AttentionRule& ru
     const Tensor out = flash_attention(with_group_dim(in), rule);
     return out.dtype() == dtype && out.requires_grad() ? out.clone() : out.to(dtype);
   }
+  if (in.q.size(-2) == 1 && in.q.size(-1) % kAttentionAlignment == 0 && in.v.size(-1) % kAttentionAlignment == 0) {
+    // One query goes to the kernels as it is.
+    AttentionInputs aligned = in;
+    for (Tensor* x : {&aligned.q, &aligned.k, &aligned.v}) *x = with_aligned_rows(*x);
+    return flash_attention(with_group_dim(aligned), rule);
+  }
   const char* obstacle = gpu_obstacle(in, rule);
   if (obstacle == nullptr) return on_gpu_kernels(in, rule);
   note_decomposition(kAttentionCall, obstacle);

@@ -19,7 +19,8 @@ const char* Attention::feature_beyond(std::initializer_list<Feature> offered) co
                          Need{Feature::documents, has(document_offsets), "document offsets"},
                          Need{Feature::window, window > 0, "a window"},
                          Need{Feature::last_key_alignment, align_to_last_key, "alignment to the last key"},
-                         Need{Feature::split_queries, origin.queries > operands[q].shape[2], "a share of the queries"}};
+                         Need{Feature::split_queries, origin.queries > operands[q].shape[2], "a share of the queries"},
+                         Need{Feature::two_term_log_sum, operands[log_sum].shape[3] > 1, "a log-sum-exp in two terms"}};
   for (const Need& need : needs) {
     if (need.needed && std::ranges::find(offered, need.feature) == offered.end()) return need.name;
   }

@@ -71,7 +71,8 @@ struct Attention {
     documents,
     window,
     last_key_alignment,
-    split_queries
+    split_queries,
+    two_term_log_sum
   };
 
   DType dtype = bf16;  // of q, k and v
@@ -99,8 +100,8 @@ struct Attention {
   auto operator<=>(const Attention&) const = default;
 };
 
-/// The columns of log_sum, which add up to it. A CPU keeps the row's greatest score apart from the rest, which a large
-/// one would absorb.
+/// The columns of log_sum, which add up to it. Two keep the row's greatest score apart from the rest, which a large one
+/// would absorb. A GPU's kernel must offer `two_term_log_sum` to take f32 or a bias.
 constexpr std::int64_t log_sum_terms(bool on_gpu) { return on_gpu ? 1 : 2; }
 
 /// Why no kernel takes the problem; empty if one does. If that is cuDNN's, the first call for a problem makes it.

@@ -1,103 +1,64 @@
-// Launches the kernels of device/ops/attention.cuh where they apply, and leaves the rest to cuDNN.
+// Chooses among the GPU's implementations of attention: the first one that takes a problem runs it.
 #include "kernels/ops/attention.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "kernels/cuda/cudnn/calls.h"
-#include "kernels/cuda/device/params/attention.cuh"
-#include "kernels/cuda/runtime/gpu.h"
-#include "kernels/cuda/runtime/launch.h"
-#include "kernels/cuda/runtime/tensor_map.h"
+#include "kernels/cuda/ops/attention_kernels.h"
+#include "kernels/support/fail.h"
 
 namespace ferry::kernels {
 namespace {
 
-using device::kTileSide;
+/// Decoding may have a new length each time, and building a plan would cost far more than it saves.
+bool is_worth_a_plan(const Attention& problem) {
+  return itemsize(problem.dtype) == 2 && problem.operands[Attention::q].shape[2] > 1 &&
+         problem.operands[Attention::k].shape[2] > 1;
+}
 
-struct AttentionPass {
-  const char* name;
-  device::AttentionBlock block;
-  int device::AttentionParams::*rows;  // that its warpgroups own
-};
-
-constexpr AttentionPass kAttend{"Attend", device::kAttendBlock, &device::AttentionParams::queries};
-constexpr AttentionPass kQueryGradient{"QueryGradient", device::kQueryGradientBlock, &device::AttentionParams::queries};
-constexpr AttentionPass kKeyGradient{"KeyGradient", device::kKeyGradientBlock, &device::AttentionParams::keys};
-
-bool has_own_kernel(const CudaStream& stream, const Attention& problem) {
-  using enum Attention::Slot;
-  const auto& [batch, heads, queries, features] = problem.operands[q].shape;
-  const int64_t keys = problem.operands[k].shape[2];
-  const std::array<int64_t, 4> of_keys{batch, heads, keys, kTileSide}, dense{heads * queries, queries, 1, 1};
-  return stream.gpu().description().has_wgmma && features == kTileSide && problem.feature_beyond({}) == nullptr &&
-         std::isnormal(static_cast<float>(problem.scale)) && problem.scale > 0 &&
-         problem.operands[k].shape == of_keys && problem.operands[v].shape == of_keys &&
-         problem.operands[log_sum].strides == dense && batch * heads * std::max(queries, keys) < int64_t{1} << 30;
+std::string cudnn_attention_refusal(CudaStream& stream, const Attention& problem) {
+  if (!is_worth_a_plan(problem)) return "it needs bf16 or f16, two queries and two keys";
+  return cudnn::accepts(stream, problem) ? "" : cudnn::activity().last_refusal;
 }
 
 /// cuDNN's kernels are a tenth quicker in the middle of a long row. Ours are at its ends, on the diagonal, and by
 /// having no sums across blocks to clear and convert.
-bool prefers_own_kernel(const Attention& problem) {
+std::string quicker_cudnn_refusal(CudaStream& stream, const Attention& problem) {
   const int64_t keys = problem.operands[Attention::k].shape[2];
-  return (problem.causal && keys <= 4096) || (problem.has(Attention::d_out) && (keys <= 1024 || problem.deterministic));
+  const bool own_is_quicker =
+      (problem.causal && keys <= 4096) || (problem.has(Attention::d_out) && (keys <= 1024 || problem.deterministic));
+  if (own_is_quicker && cuda::kWgmmaAttention.refusal(stream, problem).empty()) return "ferry's kernel is as quick";
+  return cudnn_attention_refusal(stream, problem);
 }
 
-device::AttentionParams job_of(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses) {
-  using enum Attention::Slot;
-  const auto map = [&](Attention::Slot slot) {
-    const auto& [shape, strides] = problem.operands[slot];
-    return problem.has(slot) ? cuda::tensor_map(stream.gpu(), stream.checked(addresses[slot]), shape, strides)
-                             : device::TensorMap{};
-  };
-  const auto& [batch, heads, queries, features] = problem.operands[q].shape;
-  const int64_t keys = problem.operands[k].shape[2], head_bytes = 2 * std::max(queries, keys) * features * 2;
-  const int64_t cache = stream.gpu().description().l2_bytes / 4;  // its halves hold copies
-  return {.q = map(q),
-          .k = map(k),
-          .v = map(v),
-          .out = map(out),
-          .d_out = map(d_out),
-          .dq = map(dq),
-          .dk = map(dk),
-          .dv = map(dv),
-          .log_sum = cuda::checked(stream, static_cast<float*>(addresses[log_sum])),
-          .queries = static_cast<int>(queries),
-          .keys = static_cast<int>(keys),
-          .heads = static_cast<int>(heads),
-          .all_heads = static_cast<int>(batch * heads),
-          .cached_heads = static_cast<int>(std::clamp<int64_t>(cache / head_bytes, 1, batch * heads)),
-          .scale = static_cast<float>(problem.scale),
-          .causal = problem.causal};
-}
+constexpr cuda::AttentionKernel kQuickerCudnnAttention{"cuDNN", quicker_cudnn_refusal, cudnn::attend};
 
-void run_pass(CudaStream& stream, const AttentionPass& pass, DType dtype, const device::AttentionParams& job) {
-  const int64_t per_head = ceil_div(job.*pass.rows, pass.block.groups * kTileSide);
-  cuda::launch(stream, "ops/attention.cuh", cuda::instance("attention", cuda::instance(pass.name, dtype)),
-               {.grid = {job.all_heads * per_head},
-                .block = {pass.block.groups * device::kWarpgroupThreads},
-                .shared_bytes = static_cast<std::size_t>(pass.block.shared_bytes)},
-               job);
+constexpr std::array kAttentionKernels{&kQuickerCudnnAttention, &cuda::kWgmmaAttention};
+
+/// Null if there is none. `refusals` then has each one's reason.
+const cuda::AttentionKernel* attention_kernel_for(CudaStream& stream, const Attention& problem, std::string& refusals) {
+  for (const cuda::AttentionKernel* kernel : kAttentionKernels) {
+    const std::string refusal = kernel->refusal(stream, problem);
+    if (refusal.empty()) return kernel;
+    refusals += concat(refusals.empty() ? "" : "; ", kernel->name, ": ", refusal);
+  }
+  return nullptr;
 }
 
 }  // namespace
 
 std::string flash_attention_refusal(CudaStream& stream, const Attention& problem) {
-  if (has_own_kernel(stream, problem) || cudnn::accepts(stream, problem)) return "";
-  cudnn::warn_of_fallback("attention runs without a flash kernel, which takes more time and memory");
-  return "ferry's own kernels do not take it, nor does cuDNN: " + cudnn::activity().last_refusal;
+  std::string refusals;
+  if (attention_kernel_for(stream, problem, refusals) != nullptr) return "";
+  if (is_worth_a_plan(problem)) {
+    cudnn::warn_of_fallback("attention runs without a flash kernel, which takes more time and memory");
+  }
+  return refusals;
 }
 
 void flash_attention(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses) {
-  if (!has_own_kernel(stream, problem) || (!prefers_own_kernel(problem) && cudnn::accepts(stream, problem))) {
-    return cudnn::attend(stream, problem, addresses);
-  }
-  device::AttentionParams job = job_of(stream, problem, addresses);
-  if (!problem.has(Attention::d_out)) return run_pass(stream, kAttend, problem.dtype, job);
-  const Scratch stats(stream, job.all_heads * ceil_div(job.queries, kTileSide) * sizeof(device::QueryStats));
-  job.stats = cuda::checked(stream, stats.data<device::QueryStats>());
-  run_pass(stream, kQueryGradient, problem.dtype, job);
-  run_pass(stream, kKeyGradient, problem.dtype, job);
+  std::string refusals;
+  const cuda::AttentionKernel* kernel = attention_kernel_for(stream, problem, refusals);
+  if (kernel == nullptr) fail("scaled_dot_product_attention", "no kernel takes a rank's share (", refusals, ')');
+  kernel->run(stream, problem, addresses);
 }
 
 }  // namespace ferry::kernels

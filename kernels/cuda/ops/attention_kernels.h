@@ -1,0 +1,23 @@
+// The GPU's implementations of attention. attention.cpp lists them in the order of preference.
+#pragma once
+
+#include <string>
+
+#include "kernels/ops/attention.h"
+
+namespace ferry::kernels::cuda {
+
+struct AttentionKernel {
+  const char* name;
+
+  /// Why it does not take the problem; empty if it does. It looks at no address, and starts with
+  /// `Attention::feature_beyond`.
+  std::string (*refusal)(CudaStream& stream, const Attention& problem);
+
+  void (*run)(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses);
+};
+
+/// device/ops/attention.cuh on Hopper's tensor cores.
+extern const AttentionKernel kWgmmaAttention;
+
+}  // namespace ferry::kernels::cuda
