@@ -75,7 +75,7 @@ struct Llama : ferry::nn::Module {
   /// From tokens [batch, length] to logits [batch, length, vocabulary].
   Tensor forward(const Tensor& tokens) {
     using namespace ferry;
-    const Options on{f32, tokens.device()};
+    const Options on{table.weight.dtype() == f64 ? f64 : f32, tokens.device()};
     const Tensor angles = reshape(arange(tokens.size(1), on), {-1, 1, 1}) * pow(10000, arange(pairs, on) / -pairs);
     Tensor x = table(tokens);
     for (Block& block : blocks) x = block(x, angles);

@@ -44,9 +44,16 @@ def replay(index: int, options: argparse.Namespace) -> tuple[Counter[Verdict], l
     return verdicts, [f"{count} {kind[0]}: {examples[kind]}" for kind, count in kinds.items()]
 
 
+def prepare(options: argparse.Namespace) -> None:
+    torch.set_num_threads(1)
+    c_api.load(options.library, options.device)
+
+
 def replay_each(indices: list[int], options: argparse.Namespace) -> Iterator[tuple[int, Counter[Verdict], list[str]]]:
     """Ops run in other processes. A crash ends them all, so each op that was left then runs alone."""
-    with ProcessPoolExecutor(min(options.jobs, len(indices)), multiprocessing.get_context("fork")) as workers:
+    # Importing the samples starts CUDA, which a forked process then cannot use.
+    context = multiprocessing.get_context("fork" if options.device.startswith("cpu") else "spawn")
+    with ProcessPoolExecutor(min(options.jobs, len(indices)), context, prepare, (options,)) as workers:
         futures = [workers.submit(replay, index, options) for index in indices]
     for index, future in zip(indices, futures, strict=True):
         if not isinstance(future.exception(), BrokenProcessPool):
@@ -68,8 +75,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=max(1, os.cpu_count() // 2), help="how many processes to use")
     options = parser.parse_args()
     options.samples = options.samples or (32 if options.device.startswith("cpu") else 4)  # a GPU compiles each kernel
-    torch.set_num_threads(1)
-    c_api.load(options.library, options.device)
+    prepare(options)
 
     chosen = [
         index
