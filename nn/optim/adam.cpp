@@ -7,8 +7,10 @@ namespace {
 
 enum class Decay { in_gradient, decoupled };
 
-Optimizer::Rule adam_rule(Decay decay, const std::array<double, 2>& betas, double eps, bool amsgrad) {
-  Optimizer::Rule rule{.name = decay == Decay::decoupled ? "AdamW" : "Adam", .variant = amsgrad ? "amsgrad" : ""};
+Optimizer::Rule adam_rule(Decay decay, const std::array<double, 2>& betas, double eps, bool amsgrad,
+                          Rounding rounding) {
+  Optimizer::Rule rule{
+      .name = decay == Decay::decoupled ? "AdamW" : "Adam", .rounding = rounding, .variant = amsgrad ? "amsgrad" : ""};
   for (const double beta : betas) check_range(rule.name, "a beta", beta, 0, 1);
   check_range(rule.name, "eps", eps, 0);
   rule.moments = {"exp_avg", "exp_avg_sq"};
@@ -36,10 +38,10 @@ Optimizer::Rule adam_rule(Decay decay, const std::array<double, 2>& betas, doubl
 
 Adam::Adam(const std::vector<Tensor>& parameters, const AdamOptions& options)
     : Optimizer(parameters, options.lr, options.weight_decay,
-                adam_rule(Decay::in_gradient, options.betas, options.eps, options.amsgrad)) {}
+                adam_rule(Decay::in_gradient, options.betas, options.eps, options.amsgrad, Rounding::of(options))) {}
 
 AdamW::AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options)
     : Optimizer(parameters, options.lr, options.weight_decay,
-                adam_rule(Decay::decoupled, options.betas, options.eps, options.amsgrad)) {}
+                adam_rule(Decay::decoupled, options.betas, options.eps, options.amsgrad, Rounding::of(options))) {}
 
 }  // namespace ferry::optim

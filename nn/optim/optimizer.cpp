@@ -3,6 +3,8 @@
 #include <ferry/create.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 #include <unordered_map>
 #include <utility>
 
@@ -10,6 +12,7 @@
 #include "engine/tensor/deferred.h"
 #include "engine/tensor/sharded.h"
 #include "engine/tensor/staged_writes.h"
+#include "kernels/support/hash.h"
 #include "nn/optim/optimizer_rule.h"
 #include "nn/optim/rate_history.h"
 #include "nn/support/atomic_load.h"
@@ -29,18 +32,23 @@ struct Group {
   }
 };
 
-void check_parameter(std::string_view call, const Tensor& parameter, std::size_t index) {
+void check_parameter(const Optimizer::Rule& rule, const Tensor& parameter, std::size_t index) {
+  const std::string_view call = rule.name;
   check_floating(call, parameter);
   if (!parameter.is_leaf()) {
     fail(call, "parameter ", index, " is the result of an op, such as .to, and gets no gradient; pass the leaf itself");
   }
   if (!is_dense(parameter)) fail(call, "parameter ", index, " is a view with gaps or repeats; make it from a clone()");
+  if (rule.direction && parameter.dim() != 2) {
+    fail(call, "parameter ", index, " has shape ", parameter.shape(), " and must be a matrix; give it to an AdamW");
+  }
 }
 
 /// Moves the optimizer's state to match the parameter, which may have been moved or converted.
-void follow_parameter(Slot& slot, Group& group) {
+void follow_parameter(Slot& slot, Group& group, const Rounding& rounding) {
   const StageScope once(Level::trace, nullptr);
   const detail::TensorImpl& parameter = impl(slot.parameter);
+  const DType dtype = rounding.moment_dtype(parameter.dtype);
   const bool has_memory = !is_deferred(slot.parameter);
   const auto follow = [&](Tensor& state, const auto& moved) {
     const Deferral recording(is_deferred(state));
@@ -49,11 +57,11 @@ void follow_parameter(Slot& slot, Group& group) {
   };
   for (Tensor& moment : slot.moments) {
     const detail::TensorImpl& own = impl(moment);
-    if (own.device == parameter.device && own.dtype == wide(parameter.dtype) &&
-        own.layout.same_strides(parameter.layout) && !own.device.is_group() && !is_deferred(moment))
+    if (own.device == parameter.device && own.dtype == dtype && own.layout.same_strides(parameter.layout) &&
+        !own.device.is_group() && !is_deferred(moment))
       continue;
     follow(moment, [&](const Tensor& x) {
-      return with_layout(placed_like(x, slot.parameter).to(wide(parameter.dtype)), parameter.layout.packed());
+      return with_layout(placed_like(x, slot.parameter).to(dtype), parameter.layout.packed());
     });
   }
   for (Tensor& counter : slot.counters) {
@@ -61,7 +69,13 @@ void follow_parameter(Slot& slot, Group& group) {
     follow(counter, [&](const Tensor& x) { return x.to(parameter.device); });
   }
   if (slot.lr.device() != parameter.device) slot.lr = group.lr_on(parameter.device);
+  if (rounding.stochastic && (!slot.phase.defined() || slot.phase.device() != parameter.device)) {
+    const double turns = static_cast<double>(slot.number) * std::numbers::phi;  // whose fractions spread most evenly
+    slot.phase = full({}, turns - std::floor(turns), {f32, parameter.device});
+  }
 }
+
+constexpr const char* kDrawsKey = "rounding.draws";
 
 std::string lr_key(std::size_t group) { return concat("param_groups.", group, ".lr"); }
 
@@ -80,7 +94,6 @@ StateDict entries_of(const Optimizer::Rule& rule, const std::vector<Slot>& slots
 }  // namespace
 
 struct Optimizer::State {
-  Rule rule;
   Updater updater;
   Group defaults;
   std::vector<Group> groups = {};
@@ -89,22 +102,28 @@ struct Optimizer::State {
   std::shared_ptr<bool> edition = std::make_shared<bool>();  // replaced when slots are added, for compiled steps to see
   RateHistory rate_history = {};
 
+  /// Its seed is fixed, so that replicas round alike whatever else their processes draw.
+  Generator generator = {.seed = Hash().add(rule().name).value()};
+
+  const Rule& rule() const { return updater.rule(); }
+
   std::vector<Slot>& watched_slots() {
     if (Trace* trace = Trace::active()) trace->flag(edition, Use::read);
     return slots;
   }
 
   Group& group(std::size_t index) {
-    if (index >= groups.size()) fail(rule.name, "there is no group ", index, "; use one below ", groups.size());
+    if (index >= groups.size()) fail(rule().name, "there is no group ", index, "; use one below ", groups.size());
     return groups[index];
   }
 
-  Slot make_slot(const Tensor& parameter, Group& of) const {
-    Slot slot{.parameter = parameter, .group = groups.size(), .lr = of.lr_on(parameter.device())};
+  Slot make_slot(const Tensor& parameter, Group& of, std::size_t number) const {
+    Slot slot{.parameter = parameter, .group = groups.size(), .number = number, .lr = of.lr_on(parameter.device())};
     const Deferral like_parameter(is_deferred(parameter));
-    slot.moments.resize(rule.moments.size());
-    slot.counters.resize(rule.factors ? 1 + rule.factor_count : 0);
-    for (Tensor& moment : slot.moments) moment = zeros_like(parameter, {wide(parameter.dtype())});
+    slot.moments.resize(rule().moments.size());
+    slot.counters.resize(rule().factors ? 1 + rule().factor_count : 0);
+    for (Tensor& moment : slot.moments)
+      moment = zeros_like(parameter, {rule().rounding.moment_dtype(parameter.dtype())});
     for (Tensor& counter : slot.counters) counter = zeros({}, {f64, parameter.device()});
     return slot;
   }
@@ -115,12 +134,21 @@ struct Optimizer::State {
   }
 
   void step(const Tensor& skip) {
+    if (!rule().rounding.stochastic) return update(skip, {});
+    with_next_draw(generator, [&](const Draw& draw) {
+      update(skip, draw);
+      return Tensor();
+    });
+  }
+
+  void update(const Tensor& skip, const Draw& draw) {
     const NoGrad no_grad;
     std::vector<std::vector<Slot*>> batches;
     for (Slot& slot : watched_slots()) {
       slot.gradient = slot.parameter.grad();
       // Another process may have the gradient, and all must move the state alike.
-      if (slot.gradient.defined() || slot.parameter.device().is_group()) follow_parameter(slot, groups[slot.group]);
+      if (slot.gradient.defined() || slot.parameter.device().is_group())
+        follow_parameter(slot, groups[slot.group], rule().rounding);
       if (!slot.gradient.defined()) continue;
       const auto fits = [&](const std::vector<Slot*>& batch) { return share_launch(*batch.front(), slot); };
       const auto batch = std::find_if(batches.begin(), batches.end(), fits);
@@ -128,14 +156,15 @@ struct Optimizer::State {
     }
     for (const std::vector<Slot*>& batch : batches) {
       const Slot& first = *batch.front();
-      updater.run(batch, groups[first.group].weight_decay, skip.defined() ? skip.to(first.parameter.device()) : skip);
+      updater.run(batch, groups[first.group].weight_decay, skip.defined() ? skip.to(first.parameter.device()) : skip,
+                  draw);
       for (Slot* slot : batch) slot->gradient = Tensor();
     }
   }
 };
 
 Optimizer::Optimizer(const std::vector<Tensor>& parameters, double lr, double weight_decay, const Rule& rule)
-    : state_(std::make_unique<State>(State{rule, Updater(rule), {lr, weight_decay}})) {
+    : state_(std::make_unique<State>(State{Updater(rule), {lr, weight_decay}})) {
   if (parameters.empty())
     fail(rule.name, "the list of parameters is empty; check that the model names them in FERRY_MEMBERS");
   add_param_group(parameters);
@@ -154,7 +183,7 @@ Optimizer::RateHistory& Optimizer::rate_history() const { return own().rate_hist
 
 std::size_t Optimizer::add_param_group(const std::vector<Tensor>& parameters, const GroupOptions& options) {
   State& state = own();
-  const std::string_view call = state.rule.name;
+  const std::string_view call = state.rule().name;
   Group group{options.lr.value_or(state.defaults.lr), options.weight_decay.value_or(state.defaults.weight_decay)};
   check_range(call, "lr", group.lr, 0);
   check_range(call, "weight_decay", group.weight_decay, 0);
@@ -163,12 +192,12 @@ std::size_t Optimizer::add_param_group(const std::vector<Tensor>& parameters, co
   std::unordered_map<const void*, std::size_t> joining;
   std::vector<Slot> added;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    check_parameter(call, parameters[i], i);
+    check_parameter(state.rule(), parameters[i], i);
     if (const auto held = state.group_of.find(&impl(parameters[i])); held != state.group_of.end()) {
       fail(call, "parameter ", i, " is in group ", held->second, " already; put it in one");
     }
-    const bool is_new = joining.try_emplace(&impl(parameters[i]), number).second;
-    if (is_new) added.push_back(state.make_slot(parameters[i], group));  // a tied weight is updated once
+    const bool is_new = joining.try_emplace(&impl(parameters[i]), number).second;  // a tied weight joins once
+    if (is_new) added.push_back(state.make_slot(parameters[i], group, state.slots.size() + added.size()));
   }
   state.groups.push_back(std::move(group));
   state.slots.insert(state.slots.end(), added.begin(), added.end());
@@ -206,7 +235,7 @@ void Optimizer::set_lr(double lr, std::size_t group) {
   refuse_in_trace(
       "set_lr",
       "change the rate, which would repeat on every replay; call set_lr, or step the schedule, between calls");
-  check_range(own().rule.name, "lr", lr, 0);
+  check_range(own().rule().name, "lr", lr, 0);
   Group& chosen = own().group(group);
   rate_history().as_loaded = false;
   rate_history().initial.clear();
@@ -218,11 +247,15 @@ void Optimizer::set_lr(double lr) {
   for (std::size_t group = 0; group < group_count(); ++group) set_lr(lr, group);
 }
 
-StateDict Optimizer::state_dict() const { return entries_of(own().rule, own().slots, own().groups); }
+StateDict Optimizer::state_dict() const {
+  StateDict entries = entries_of(own().rule(), own().slots, own().groups);
+  if (own().rule().rounding.stochastic) entries[kDrawsKey] = whole_entry(static_cast<int64_t>(own().generator.counter));
+  return entries;
+}
 
 void Optimizer::load_state_dict(const StateDict& state) {
   const NoGrad no_grad;
-  const std::string call = concat(own().rule.name, "::load_state_dict");
+  const std::string call = concat(own().rule().name, "::load_state_dict");
   load_atomically(call, processes_behind(parameters()), [&]() -> Commit {
     check_state_fits(call, state_dict(), state);
     std::vector<double> rates;
@@ -230,18 +263,21 @@ void Optimizer::load_state_dict(const StateDict& state) {
       rates.push_back(state.at(lr_key(group)).item());
       check_range(call, lr_key(group), rates.back(), 0);
     }
+    const double draws = own().rule().rounding.stochastic ? state.at(kDrawsKey).item() : 0;
+    check_range(call, kDrawsKey, draws, 0, kLargestCount);
 
     // State whose parameter has moved is converted in copies, which replace it only at the commit.
     std::vector<Slot> slots = own().slots;
     std::vector<Group> groups = own().groups;
-    for (Slot& slot : slots) follow_parameter(slot, groups[slot.group]);
+    for (Slot& slot : slots) follow_parameter(slot, groups[slot.group], own().rule().rounding);
     std::vector<StagedWrites::Write> writes;
-    for (const auto& [key, target] : entries_of(own().rule, slots, {})) writes.push_back({target, state.at(key)});
+    for (const auto& [key, target] : entries_of(own().rule(), slots, {})) writes.push_back({target, state.at(key)});
 
-    return [this, slots, groups, rates, staged = StagedWrites(call, std::move(writes))]() mutable {
+    return [this, slots, groups, rates, draws, staged = StagedWrites(call, std::move(writes))]() mutable {
       staged.apply();
       own().slots.swap(slots);
       own().groups.swap(groups);
+      own().generator.counter = static_cast<std::uint64_t>(draws);
       for (std::size_t group = 0; group < rates.size(); ++group) set_lr(rates[group], group);
       ++rate_history().loads;
       rate_history().as_loaded = true;

@@ -8,6 +8,7 @@ namespace {
 Optimizer::Rule rmsprop_rule(const RMSpropOptions& options) {
   const bool centered = options.centered, has_momentum = options.momentum != 0;
   Optimizer::Rule rule{.name = "RMSprop",
+                       .rounding = Rounding::of(options),
                        .variant = concat(centered ? "centered" : "", has_momentum ? "+momentum" : "")};
   check_range(rule.name, "alpha", options.alpha, 0, 1);
   check_range(rule.name, "eps", options.eps, 0);

@@ -6,7 +6,7 @@ namespace ferry::optim {
 namespace {
 
 Optimizer::Rule sgd_rule(const SGDOptions& options) {
-  Optimizer::Rule rule{.name = "SGD"};
+  Optimizer::Rule rule{.name = "SGD", .rounding = Rounding::of(options)};
   check_range(rule.name, "momentum", options.momentum, 0);
   check_range(rule.name, "dampening", options.dampening, 0);
   if (options.nesterov && (options.momentum == 0 || options.dampening != 0)) {

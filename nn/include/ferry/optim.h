@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -29,6 +30,10 @@ struct GroupOptions {
 
 /// Updates all parameters of one device, dtype and weight decay in a single launch. A parameter without a gradient is
 /// left alone, and is not decayed. State is kept in f32 or f64, and follows a parameter that is moved.
+///
+/// Every optimizer has two options for training in half precision. Both cost an eager step a launch for each parameter.
+/// - `stochastic_rounding` rounds a bf16 or f16 weight up or down at random, so that small updates count on average.
+/// - `bf16_state` also keeps the moments in bf16, rounded in that way. Those of an f64 parameter stay f64.
 class Optimizer {
  public:
   Optimizer(Optimizer&&) noexcept;
@@ -56,7 +61,8 @@ class Optimizer {
   /// For every group.
   void set_lr(double lr);
 
-  /// "state.0.exp_avg" and so on, which share the optimizer's memory, and each "param_groups.0.lr".
+  /// "state.0.exp_avg" and so on, which share the optimizer's memory, and each "param_groups.0.lr". With
+  /// stochastic rounding, "rounding.draws" says where its random numbers go on.
   StateDict state_dict() const;
 
   /// Copies from any device. If it throws, nothing has changed.
@@ -83,6 +89,8 @@ struct SGDOptions {
   double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
+  bool stochastic_rounding = false;
+  bool bf16_state = false;
 };
 
 class SGD : public Optimizer {
@@ -96,6 +104,8 @@ struct AdamOptions {
   double eps = 1e-8;
   double weight_decay = 0;  // added to the gradient
   bool amsgrad = false;
+  bool stochastic_rounding = false;
+  bool bf16_state = false;
 };
 
 class Adam : public Optimizer {
@@ -109,6 +119,8 @@ struct AdamWOptions {
   double eps = 1e-8;
   double weight_decay = 1e-2;  // taken from the weight
   bool amsgrad = false;
+  bool stochastic_rounding = false;
+  bool bf16_state = false;
 };
 
 class AdamW : public Optimizer {
@@ -123,11 +135,39 @@ struct RMSpropOptions {
   double weight_decay = 0;
   double momentum = 0;
   bool centered = false;
+  bool stochastic_rounding = false;
+  bool bf16_state = false;
 };
 
 class RMSprop : public Optimizer {
  public:
   explicit RMSprop(const std::vector<Tensor>& parameters, const RMSpropOptions& options = {});
+};
+
+/// The factor on Muon's rate for a matrix of `rows` x `columns`.
+enum class AdjustLR {
+  original,         // sqrt(max(1, rows / columns))
+  match_rms_adamw,  // 0.2 sqrt(max(rows, columns)), with which AdamW's rate and decay carry over
+};
+
+struct MuonOptions {
+  double lr = 1e-3;
+  double weight_decay = 0.1;  // taken from the weight
+  double momentum = 0.95;
+  bool nesterov = true;
+  std::array<double, 3> ns_coefficients = {3.4445, -4.7750, 2.0315};
+  double eps = 1e-7;
+  std::int64_t ns_steps = 5;
+  AdjustLR adjust_lr_fn = AdjustLR::original;
+  bool stochastic_rounding = false;
+  bool bf16_state = false;
+};
+
+/// Momentum whose update is made nearly orthogonal. It takes only matrices, and is meant for those of hidden layers:
+/// give embeddings, the head, biases and norms to an AdamW.
+class Muon : public Optimizer {
+ public:
+  explicit Muon(const std::vector<Tensor>& parameters, const MuonOptions& options = {});
 };
 
 }  // namespace optim
