@@ -160,9 +160,10 @@ void Binder::read(std::optional<double>& value) {
   if (const ferry_arg* arg = next("real", {FERRY_ARG_INT, FERRY_ARG_REAL})) value = number_in(*arg).real();
 }
 
-void Binder::read(std::array<double, 2>& value) {
+void Binder::read(std::span<double> values) {
   if (const ferry_arg* arg = next("reals", {FERRY_ARG_REALS})) {
-    std::copy_n(static_cast<const double*>(arg->pointer), length_of(*arg, 2), value.begin());
+    std::copy_n(static_cast<const double*>(arg->pointer), length_of(*arg, static_cast<int>(values.size())),
+                values.begin());
   }
 }
 

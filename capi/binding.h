@@ -51,7 +51,7 @@ class Binder {
   void read(std::optional<std::int64_t>& value);
   void read(double& value);
   void read(std::optional<double>& value);
-  void read(std::array<double, 2>& value);
+  void read(std::span<double> values);
   void read(Scalar& value);
   void read(NumberOrTensor& value);
   void read(Shape& value);

@@ -8,16 +8,19 @@ namespace ferry::capi {
 FERRY_CHOICES(MemoryFormat, contiguous, channels_last)
 FERRY_CHOICES(comm::Reduce, sum, mean, min, max)
 FERRY_CHOICES(nn::init::Fan, in, out)
+FERRY_CHOICES(optim::AdjustLR, original, match_rms_adamw)
 
 FERRY_FIELDS(AttentionOptions, mask, dropout_p, is_causal, scale, enable_gqa, align_to_last_key, window, key_lengths,
              document_offsets, bias)
 FERRY_FIELDS(BackwardOptions, retain_graph)
 FERRY_FIELDS(GradOptions, grad_outputs, retain_graph, create_graph, allow_unused)
 FERRY_FIELDS(nn::init::KaimingOptions, negative_slope, mode)
-FERRY_FIELDS(optim::AdamOptions, lr, betas, eps, weight_decay, amsgrad)
-FERRY_FIELDS(optim::AdamWOptions, lr, betas, eps, weight_decay, amsgrad)
-FERRY_FIELDS(optim::RMSpropOptions, lr, alpha, eps, weight_decay, momentum, centered)
-FERRY_FIELDS(optim::SGDOptions, lr, momentum, dampening, weight_decay, nesterov)
+FERRY_FIELDS(optim::AdamOptions, lr, betas, eps, weight_decay, amsgrad, stochastic_rounding, bf16_state)
+FERRY_FIELDS(optim::AdamWOptions, lr, betas, eps, weight_decay, amsgrad, stochastic_rounding, bf16_state)
+FERRY_FIELDS(optim::MuonOptions, lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn,
+             stochastic_rounding, bf16_state)
+FERRY_FIELDS(optim::RMSpropOptions, lr, alpha, eps, weight_decay, momentum, centered, stochastic_rounding, bf16_state)
+FERRY_FIELDS(optim::SGDOptions, lr, momentum, dampening, weight_decay, nesterov, stochastic_rounding, bf16_state)
 
 namespace {
 
@@ -84,6 +87,7 @@ constexpr Row kRows[] = {
     row<make<optim::Adam, optim::AdamOptions>>("Adam", "parameters"),
     row<make<optim::AdamW, optim::AdamWOptions>>("AdamW", "parameters"),
     row<make<optim::RMSprop, optim::RMSpropOptions>>("RMSprop", "parameters"),
+    row<make<optim::Muon, optim::MuonOptions>>("Muon", "parameters"),
 
     row<broadcast>("comm.broadcast", "x, group, root=0"),
     row<scatter>("comm.scatter", "x, group, dim=0, root=0"),

@@ -140,7 +140,7 @@ typedef ferry_status (*ferry_function)(void* context, const ferry_list* inputs, 
 FERRY_PUBLIC ferry_status ferry_gradcheck(ferry_function function, void* context, const ferry_list* inputs,
                                           const ferry_arg* args, size_t count);
 
-// ---- Optimizers: "SGD", "Adam", "AdamW" or "RMSprop", with a list of parameters as the first argument
+// ---- Optimizers: "SGD", "Adam", "AdamW", "RMSprop" or "Muon", with a list of parameters as the first argument
 
 FERRY_PUBLIC ferry_status ferry_optimizer_new(const char* name, const ferry_arg* args, size_t count,
                                               ferry_optimizer** optimizer);
