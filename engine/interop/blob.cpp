@@ -111,6 +111,7 @@ void* pin(std::string_view call, const Tensor& x) {
   check_reachable(call, x.device());
   buffer_of(x);                 // which throws if a failed trace left it without values
   impl(x).storage->move_out();  // of a compiled step's arena, which the next call would take back
+  impl(x).storage->expose();
   return buffer_of(x).data;
 }
 

@@ -48,6 +48,10 @@ class Storage {
   bool is_foreign() const { return lender_ != nullptr; }
   bool is_read_only() const { return read_only_; }
 
+  /// Whether the host program has its address, and so may write it without a count.
+  bool is_exposed() const { return is_foreign() || exposed_.load(std::memory_order_relaxed); }
+  void expose() { exposed_.store(true, std::memory_order_relaxed); }
+
   /// Moves borrowed contents into a new allocation, or allocates if there is no memory yet. Foreign memory stays put.
   void move_out();
 
@@ -112,7 +116,7 @@ class Storage {
   std::uint32_t generation_ = 0;
   std::atomic<std::uint64_t> version_{0};
   std::uint64_t fresh_at_ = kNever, rescaled_at_ = kNever, last_edit_ = 0;  // versions
-  std::atomic<bool> fenced_{false};
+  std::atomic<bool> fenced_{false}, exposed_{false};
   std::mutex mutex_;
   std::vector<Access> accesses_;  // at most one for each stream and use
 };
