@@ -115,16 +115,18 @@ KernelSource Body::source(std::string_view file, const std::string& entry) const
 }
 
 Kernel Body::load(CudaStream& stream, std::string_view file, const std::string& entry, ParamsType params) const {
-  std::string key;
-  key.reserve(entry.size() + 24 + 3 * access_.size());
-  key.append(entry).append(std::to_string(mapping_.program->id())) += static_cast<char>(mapping_.compute);
-  for (const Access access : access_) key += static_cast<char>(access);
-  for (const Buffer& output : mapping_.outputs) key += static_cast<char>(output.dtype);
+  const std::array identities{static_cast<std::uintptr_t>(mapping_.program->id()),
+                              reinterpret_cast<std::uintptr_t>(params.type)};
+  std::string key(entry.size() + sizeof identities + 1 + 3 * access_.size(), '\0');
+  char* end = std::ranges::copy(entry, key.data()).out;
+  end = std::copy_n(reinterpret_cast<const char*>(&identities), sizeof identities, end);
+  *end++ = static_cast<char>(mapping_.compute);
+  for (const Access access : access_) *end++ = static_cast<char>(access);
+  for (const Buffer& output : mapping_.outputs) *end++ = static_cast<char>(output.dtype);
   for (const Source& input : mapping_.inputs) {
-    key += static_cast<char>(input.kind);
-    key += static_cast<char>(input.buffer.dtype);
+    *end++ = static_cast<char>(input.kind);
+    *end++ = static_cast<char>(input.buffer.dtype);
   }
-  params.add_to(key);
   const auto make = [&] { return params.required_of(source(file, entry)); };
   return load_kernel(stream, key, std::cref(make));
 }

@@ -18,8 +18,11 @@ thread_local const Gpu* current_gpu = nullptr;
 
 /// It fails only once the driver has shut down, or is ruined.
 struct FreeOn {
-  CUstream stream;
-  void operator()(void* data) const { driver().cuMemFreeAsync(device_pointer(data), stream); }
+  const CudaStream& stream;
+  void operator()(void* data) const {
+    const Current current(stream.gpu());
+    driver().cuMemFreeAsync(device_pointer(data), stream.handle());
+  }
 };
 
 GpuDescription read_description(CUdevice device) {
@@ -110,9 +113,10 @@ std::string Gpu::describe() const {
                 settings().virtual_gpus > 0 ? ", virtual" : "");
 }
 
-void* Gpu::allocate(std::size_t bytes, CUstream stream) {
+// A spare block comes and goes without any call to the driver.
+void* Gpu::allocate(std::size_t bytes, const CudaStream& stream) {
   void* data = memory().allocate(bytes, [&] {
-    void* spare = stream == compute_->handle() ? spare_blocks_.take(bytes) : nullptr;
+    void* spare = &stream == &*compute_ ? spare_blocks_.take(bytes) : nullptr;
     return spare != nullptr ? spare : take_from_pool(bytes, stream);
   });
   if (data == nullptr) memory().out_of_memory(concat("cuda:", index_), bytes);
@@ -120,7 +124,9 @@ void* Gpu::allocate(std::size_t bytes, CUstream stream) {
 }
 
 /// Null if the GPU is full.
-void* Gpu::take_from_pool(std::size_t bytes, CUstream stream) {
+void* Gpu::take_from_pool(std::size_t bytes, const CudaStream& on) {
+  const Current current(*this);
+  CUstream stream = on.handle();
   const bool capped = memory().is_capped();
   const std::size_t allowed = capped ? std::max(memory().limit(), reserved_bytes()) : 0;
   CUdeviceptr data = 0;
@@ -137,9 +143,9 @@ void* Gpu::take_from_pool(std::size_t bytes, CUstream stream) {
   return reinterpret_cast<void*>(data);
 }
 
-void Gpu::free(void* data, std::size_t bytes, CUstream stream) noexcept {
+void Gpu::free(void* data, std::size_t bytes, const CudaStream& stream) noexcept {
   memory().remove(bytes);
-  stream == compute_->handle() ? spare_blocks_.give(data, bytes, FreeOn{stream}) : FreeOn{stream}(data);
+  &stream == &*compute_ ? spare_blocks_.give(data, bytes, FreeOn{stream}) : FreeOn{stream}(data);
 }
 
 std::size_t Gpu::reserved_bytes() {
@@ -150,7 +156,7 @@ std::size_t Gpu::reserved_bytes() {
 
 void Gpu::release_cache() {
   const Current current(*this);
-  spare_blocks_.clear(FreeOn{compute_->handle()});
+  spare_blocks_.clear(FreeOn{*compute_});
   check(driver().cuStreamSynchronize(compute_->handle()), "waiting for the GPU");
   check(driver().cuStreamSynchronize(communication_->handle()), "waiting for the GPU");
   check(driver().cuMemPoolTrimTo(pool_, 0), "releasing cached memory");

@@ -45,8 +45,8 @@ class Gpu final : public Backend {
     if (!description_.model.empty()) description_.check_launch(resources_of(kernel, threads, dynamic_bytes), together);
   }
 
-  void* allocate(std::size_t bytes, CUstream stream);
-  void free(void* data, std::size_t bytes, CUstream stream) noexcept;
+  void* allocate(std::size_t bytes, const CudaStream& stream);
+  void free(void* data, std::size_t bytes, const CudaStream& stream) noexcept;
 
   /// Whether the hardware lets this GPU address the memory of `peer`.
   bool can_access(const Gpu& peer) const;
@@ -63,7 +63,7 @@ class Gpu final : public Backend {
 
  private:
   static BlockResources resources_of(CUfunction kernel, std::int64_t threads, std::size_t dynamic_bytes);
-  void* take_from_pool(std::size_t bytes, CUstream stream);
+  void* take_from_pool(std::size_t bytes, const CudaStream& on);
 
   int index_, ordinal_;
   CUdevice device_ = 0;

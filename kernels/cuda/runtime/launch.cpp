@@ -79,6 +79,18 @@ Kernel load_kernel(CudaStream& stream, std::string_view file, const std::string&
   return load_kernel(stream, key, std::cref(make));
 }
 
+// Every launch spells its kernel's name, so this sizes the string once and then only copies.
+std::string instance_of(std::string_view name, std::initializer_list<TemplateArgument> arguments) {
+  std::size_t length = name.size() + 1;
+  for (const TemplateArgument& argument : arguments) length += 1 + argument.text().size();
+  std::string text(length, ',');
+  auto end = std::ranges::copy(name, text.begin()).out;
+  *end = '<';
+  for (const TemplateArgument& argument : arguments) end = std::ranges::copy(argument.text(), end + 1).out;
+  *end = '>';
+  return text;
+}
+
 void fail_nest_too_large(std::size_t buffers, std::size_t rank) {
   fail("launch", buffers, " operands over ", rank,
        " dims that do not merge are more than a GPU kernel takes; make the operands contiguous, or use fewer at once");

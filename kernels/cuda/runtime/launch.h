@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <charconv>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -48,24 +49,36 @@ struct ParamsType {
 /// A kernel of cuda/device/`file`.
 Kernel load_kernel(CudaStream& stream, std::string_view file, const std::string& entry, ParamsType params);
 
-/// Spells `name<arguments...>`; the arguments are dtypes, integers, bools and strings.
+/// One template argument as text: a dtype, an integer, a bool or a string.
+class TemplateArgument {
+ public:
+  template <class T>
+  explicit TemplateArgument(const T& argument) {
+    if constexpr (std::is_same_v<T, DType>) {
+      text_ = to_string(argument);
+    } else if constexpr (std::is_same_v<T, bool>) {
+      text_ = argument ? "true" : "false";
+    } else if constexpr (std::is_integral_v<T>) {
+      text_ = {digits_, std::to_chars(digits_, std::end(digits_), argument).ptr};
+    } else {
+      text_ = argument;
+    }
+  }
+  TemplateArgument(const TemplateArgument&) = delete;
+
+  std::string_view text() const { return text_; }
+
+ private:
+  char digits_[20];
+  std::string_view text_;
+};
+
+std::string instance_of(std::string_view name, std::initializer_list<TemplateArgument> arguments);
+
+/// Spells `name<arguments...>`.
 template <class... Arguments>
 std::string instance(std::string_view name, const Arguments&... arguments) {
-  std::string text(name);
-  const auto append = [&]<class T>(const T& argument) {
-    text += text.size() == name.size() ? '<' : ',';
-    if constexpr (std::is_same_v<T, DType>) {
-      text += to_string(argument);
-    } else if constexpr (std::is_same_v<T, bool>) {
-      text += argument ? "true" : "false";
-    } else if constexpr (std::is_integral_v<T>) {
-      text += std::to_string(argument);
-    } else {
-      text += argument;
-    }
-  };
-  (append(arguments), ...);
-  return text += '>';
+  return instance_of(name, {TemplateArgument(arguments)...});
 }
 
 struct Extent {

@@ -29,16 +29,14 @@ CUstream CudaStream::handle() const {
 void CudaStream::check_address(const void* data) const { cuda::strict::check_address(gpu_, data); }
 
 void* CudaStream::allocate(std::size_t bytes) {
-  const Current current(gpu_);
-  void* data = gpu_.allocate(bytes, handle_);
+  void* data = gpu_.allocate(bytes, *this);
   if (strict_) cuda::strict::allocated(gpu_, data, bytes);
   return data;
 }
 
 void CudaStream::free(void* data, std::size_t bytes) noexcept {
   if (strict_) cuda::strict::freed(data);
-  const Current current(gpu_);
-  gpu_.free(data, bytes, handle_);
+  gpu_.free(data, bytes, *this);
 }
 
 void CudaStream::copy_bytes(void* to, const void* from, std::size_t bytes, Direction direction) {
