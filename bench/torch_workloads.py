@@ -283,7 +283,13 @@ def llm(tiny: bool = False) -> Workload:
     return replace(predicting(Llm(words, *others), words, (4, 16 if tiny else 2048), 2), max_norm=1)
 
 
-SHRINKABLE: dict[str, Callable[[bool], Workload]] = {"bert": bert, "llm": llm}
+def resnet50_tf32() -> Workload:
+    torch.set_float32_matmul_precision("high")  # convolutions use TF32 by default
+    return replace(resnet50(), bf16=False, calls=2)
+
+
+# llm-fp8 is the same bf16 step as llm: PyTorch's own autocast has no FP8.
+SHRINKABLE: dict[str, Callable[[bool], Workload]] = {"bert": bert, "llm": llm, "llm-fp8": llm}
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "toy": toy,
     "mlp": mlp,
@@ -292,6 +298,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50": resnet50,
     "gpt2": gpt2,
     "llama": llama,
+    "resnet50-tf32": resnet50_tf32,
     "gpt2-same-bits": lambda: gpt2(64),  # PyTorch's plain steps, which promise nothing
     "resnet50-same-bits": lambda: resnet50(256),
 }

@@ -30,9 +30,11 @@ Workload next_token_training(const char* json, const Shape& batch, const Device&
 
 }  // namespace
 
-Workload llm(const Device& device, Size size) {
-  return size == Size::full ? next_token_training(kLlm, {4, 2048}, device)
-                            : next_token_training(kTinyLlm, {4, 16}, device);
+Workload llm(const Device& device, Size size, bool fp8) {
+  Workload workload = size == Size::full ? next_token_training(kLlm, {4, 2048}, device)
+                                         : next_token_training(kTinyLlm, {4, 16}, device);
+  workload.fp8 = fp8;
+  return workload;
 }
 
 }  // namespace bench

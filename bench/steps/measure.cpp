@@ -142,11 +142,17 @@ void measure_decoding(const Flags& flags) {
 int main(int argc, char** argv) {
   Flags flags;
   const auto bert = [&] { return prepared(bench::bert(Device(flags.device), flags.size()), flags); };
-  const auto llm = [&] { return prepared(bench::llm(Device(flags.device), flags.size()), flags); };
   std::map<std::string, std::function<void()>> measures{{"bert", [&] { measure_training(bert(), 4, flags); }},
-                                                        {"llm", [&] { measure_training(llm(), 2, flags); }},
                                                         {"lengths", [&] { measure_lengths(bert(), flags); }},
                                                         {"decode", [&] { measure_decoding(flags); }}};
+  measures["resnet50-tf32"] = [&] {
+    measure_training(prepared(bench::resnet50_tf32(Device(flags.device)), flags), 2, flags);
+  };
+  for (const bool fp8 : {false, true}) {
+    measures[fp8 ? "llm-fp8" : "llm"] = [&, fp8] {
+      measure_training(prepared(bench::llm(Device(flags.device), flags.size(), fp8), flags), 2, flags);
+    };
+  }
   for (const bench::Recipe& recipe : bench::recipes()) {
     measures[recipe.name] = [&] {
       measure_training(prepared(recipe.make(Device(flags.device)), flags), recipe.calls, flags);

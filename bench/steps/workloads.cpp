@@ -107,7 +107,8 @@ Workload resnet50(const Device& device) {
 }  // namespace
 
 void Workload::step(const std::function<Tensor()>& compute_loss) const {
-  const Autocast mixed(autocast);
+  const Autocast mixed(autocast, {.fp8 = fp8});
+  const AllowTf32 quick(tf32);
   optimizer->zero_grad();
   const Tensor value = compute_loss();
   value.backward();
@@ -125,6 +126,13 @@ const std::vector<Recipe>& recipes() {
                                        {"gpt2", 4, gpt2<16>},
                                        {"llama", 10, llama}};
   return all;
+}
+
+Workload resnet50_tf32(const Device& device) {
+  Workload workload = resnet50<128>(device);
+  workload.autocast = std::nullopt;
+  workload.tf32 = true;
+  return workload;
 }
 
 const std::vector<Recipe>& same_bits_recipes() {

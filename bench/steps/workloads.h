@@ -26,6 +26,8 @@ struct Workload {
   /// The loss of another batch, if the workload can take one.
   std::function<ferry::Tensor(const ferry::Tensor& x, const ferry::Tensor& y)> loss_of = {};
 
+  bool fp8 = false, tf32 = false;
+
   void step() const { step(forward); }
   void step(const std::function<ferry::Tensor()>& compute_loss) const;
 };
@@ -37,6 +39,9 @@ struct Recipe {
 };
 
 const std::vector<Recipe>& recipes();
+
+/// `resnet50` in f32, whose convolutions and matmul may use TF32.
+Workload resnet50_tf32(const ferry::Device& device);
 
 /// Larger batches, for a group of logical ranks, or for one device to compare that with.
 const std::vector<Recipe>& same_bits_recipes();

@@ -100,7 +100,7 @@ class StageScope : Scoped<Stage*> {
 /// others are immutable and never destroyed, so the result can be kept, compared, and used later or on another thread.
 StageStack current_settings();
 
-/// The default settings under NoGrad, except that deterministic mode follows the calling thread's.
+/// The default settings under NoGrad, except that the choice of kernels follows the calling thread's.
 StageStack plain_settings();
 
 /// Uses other settings until the end of the scope.

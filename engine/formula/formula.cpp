@@ -32,11 +32,13 @@ DType common_dtype(const Arguments& arguments) {
   return common.value_or(f32);
 }
 
-/// A number as a half tensor would hold it: `full({1}, 0.1, bf16) == 0.1` must be true.
+/// A number as a narrow tensor would hold it: `full({1}, 0.1, bf16) == 0.1` must be true.
 Scalar rounded_to(DType dtype, Scalar number) {
   const auto value = static_cast<float>(number.real());
   if (dtype == bf16) return scalar::widen(scalar::to_bf16(value));
   if (dtype == f16) return scalar::widen(scalar::to_f16(value));
+  if (dtype == DType::f8_e4m3) return scalar::widen(scalar::to_float8<scalar::f8_e4m3>(value));
+  if (dtype == DType::f8_e5m2) return scalar::widen(scalar::to_float8<scalar::f8_e5m2>(value));
   return number;
 }
 

@@ -16,10 +16,15 @@ struct MatmulOp final : Op {
       : call(call), transpose_a(transpose_a), transpose_b(transpose_b) {}
   const char* call;
   bool transpose_a, transpose_b;
+  bool tf32 = is_tf32_allowed();
 
   std::string_view kind() const override { return "matmul"; }
   std::string_view name() const override { return call; }
-  Attributes attributes() const override { return {{"transpose_a", transpose_a}, {"transpose_b", transpose_b}}; }
+  Attributes attributes() const override {
+    Attributes all{{"transpose_a", transpose_a}, {"transpose_b", transpose_b}};
+    if (tf32) all.emplace_back("tf32", true);
+    return all;
+  }
   OpClass op_class() const override { return OpClass::matmul; }
   Precision precision() const override { return Precision::reduced; }
 
@@ -33,8 +38,9 @@ struct MatmulOp final : Op {
   }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
-    const kernels::Matmul problem{batch_of(in[0], transpose_a), batch_of(in[1], transpose_b), batch_of(out[0], false),
-                                  in.size() == 3 ? buffer_of(in[2]).data : nullptr, !is_deterministic()};
+    kernels::Matmul problem{batch_of(in[0], transpose_a), batch_of(in[1], transpose_b), batch_of(out[0], false),
+                            in.size() == 3 ? buffer_of(in[2]).data : nullptr, !is_deterministic()};
+    problem.tf32 = tf32;
     kernels::dispatch(stream, [&](auto& on) { matmul(on, problem); });
   }
 
@@ -79,6 +85,7 @@ struct MatmulOp final : Op {
   }
 
   Tensors backward(const Backward& pass) const override {
+    const AllowTf32 as_in_forward(tf32);
     const Tensor& g = pass.grad();
     Tensors grads(pass.input_count());
     if (pass.needs(0)) {

@@ -39,7 +39,7 @@ Tensor real_numbers(Kind kind, const Blueprint& blueprint, Generator& generator)
   return draw(kind, blueprint.layout.shape, generator, [&](const Argument& numbers) {
     // Rounding to the nearest half value could give 1.
     if (kind == Kind::uniform && dtype != wide(dtype))
-      return blueprint.make(coarse, {numbers, dtype == f16 ? 2048 : 256});
+      return blueprint.make(coarse, {numbers, 1 << detail::traits_of(dtype).digits});
     return blueprint.make(Formula::identity(), {numbers});
   });
 }

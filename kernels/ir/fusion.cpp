@@ -45,7 +45,7 @@ int Fusion::rounded(int value, DType dtype) {
 
 bool Fusion::is_exact(const Store& store) const {
   const DType dtype = store.access.dtype;
-  if (store.reduce) return false;
+  if (store.reduce || is_float8(dtype)) return false;  // `rounded` has no function for 8 bits
   return dtype == compute || dtype == boolean || (compute != i64 && is_floating(dtype) && dtype != f32);
 }
 

@@ -38,6 +38,12 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct f8_e4m3 {
+  u8 bits;
+};
+struct f8_e5m2 {
+  u8 bits;
+};
 
 template <class A, class B>
 inline constexpr bool kSame = false;
@@ -45,6 +51,8 @@ template <class A>
 inline constexpr bool kSame<A, A> = true;
 template <class T>
 inline constexpr bool kHalf = kSame<T, f16> || kSame<T, bf16>;
+template <class T>
+inline constexpr bool kFloat8 = kSame<T, f8_e4m3> || kSame<T, f8_e5m2>;
 template <class T>
 inline constexpr bool kReal = kSame<T, f32> || kSame<T, f64>;
 
@@ -61,7 +69,7 @@ using Choose = typename Choice<First, A, B>::type;
 
 /// The type that elements of `T` are computed in.
 template <class T>
-using Wide = Choose<kReal<T>, T, Choose<kHalf<T>, f32, i64>>;
+using Wide = Choose<kReal<T>, T, Choose<kHalf<T> || kFloat8<T>, f32, i64>>;
 
 /// The accumulator of a long running sum of `T`. An f32 one would lose the small terms.
 template <class T>
@@ -128,14 +136,46 @@ inline bf16 to_bf16(f32 x) {
 #endif
 }
 
-/// Converts between any two element types. Floats round to nearest even (a half by way of f32); to an integer they
+// The 8-bit floats of Micikevicius et al., "FP8 Formats for Deep Learning" (2022). A CPU only emulates them, so there
+// they are not worth the code of a vectorised loop.
+#ifdef __CUDA_ARCH__
+#define FERRY_RARE_ON_CPU
+#else
+#define FERRY_RARE_ON_CPU [[gnu::noinline]]
+#endif
+
+FERRY_RARE_ON_CPU inline f32 widen(f8_e5m2 x) { return widen(f16{static_cast<u16>(x.bits << 8)}); }
+
+/// E4M3 has no infinities, and one NaN of each sign. Its exponent's bias is 8 less than f16's.
+FERRY_RARE_ON_CPU inline f32 widen(f8_e4m3 x) {
+  const u32 size = x.bits & 0x7FU;
+  return 256 * widen(f16{static_cast<u16>((x.bits & 0x80U) << 8 | (size == 0x7FU ? 0x7E00U : size << 7))});
+}
+
+/// As in PyTorch, what is too large becomes infinite in E5M2, and 448 in E4M3. The method is that of `to_f16`.
+template <class To>
+FERRY_RARE_ON_CPU inline To to_float8(f32 x) {
+  constexpr bool kIsE4M3 = kSame<To, f8_e4m3>;
+  constexpr u32 kDropped = kIsE4M3 ? 20 : 21, kRebias = (kIsE4M3 ? 120U : 112U) << 23, kMost = kIsE4M3 ? 0x7E : 0x7C;
+  constexpr f32 kLeastNormal = kIsE4M3 ? 0x1p-6F : 0x1p-14F, kAligner = kLeastNormal * (1U << kDropped);
+  const u32 size = bits_of(x) & 0x7FFFFFFFU;
+  const u32 subnormal = bits_of(from_bits(size) + kAligner) - bits_of(kAligner);
+  const u32 normal = (size - kRebias + (1U << (kDropped - 1)) - 1 + ((size >> kDropped) & 1U)) >> kDropped;
+  const u32 number = size < bits_of(kLeastNormal) ? subnormal : normal < kMost ? normal : kMost;
+  return {static_cast<u8>(((bits_of(x) >> 24) & 0x80U) | (size > 0x7F800000U ? 0x7FU : number))};
+}
+#undef FERRY_RARE_ON_CPU
+
+/// Converts between any two element types. Floats round to nearest even (narrow ones by way of f32); to an integer they
 /// truncate, with NaN as 0 and values beyond i64 held at its ends; a narrower integer wraps.
 template <class To, class From>
 inline To convert(From x) {
   if constexpr (kSame<To, From>) {
     return x;
-  } else if constexpr (kHalf<From>) {
+  } else if constexpr (kHalf<From> || kFloat8<From>) {
     return convert<To>(widen(x));
+  } else if constexpr (kFloat8<To>) {
+    return to_float8<To>(static_cast<f32>(x));
   } else if constexpr (kSame<To, f16>) {
     return to_f16(static_cast<f32>(x));
   } else if constexpr (kSame<To, bf16>) {

@@ -14,6 +14,7 @@ struct Matmul {
   Buffer a, b, out;
   const void* bias = nullptr;
   bool timed = false;  // whether a GPU may choose its kernel by timing, which another run may do differently
+  bool tf32 = false;   // whether a GPU may round f32 operands to TF32
 };
 
 void matmul(CpuStream& stream, const Matmul& operands);

@@ -33,6 +33,8 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 /// The dtype that elements of `dtype` are computed in: f32, f64 or i64.
 constexpr DType wide(DType dtype) { return ferry::detail::traits_of(dtype).compute; }
 
+constexpr bool is_float8(DType dtype) { return dtype == DType::f8_e4m3 || dtype == DType::f8_e5m2; }
+
 /// Every dtype, in the order of their numbers.
 constexpr std::array<DType, ferry::detail::kDTypeCount> all_dtypes() {
   std::array<DType, ferry::detail::kDTypeCount> all{};

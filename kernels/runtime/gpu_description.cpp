@@ -32,7 +32,7 @@ GpuDescription GpuDescription::limited_to(const GpuDescription& other) const {
   both.model = other.model;
   const auto limit = [&](auto... field) { ((both.*field = std::min(this->*field, other.*field)), ...); };
   using G = GpuDescription;
-  limit(&G::has_mma, &G::has_wgmma, &G::sms, &G::threads_per_sm, &G::blocks_per_sm, &G::registers_per_sm,
+  limit(&G::has_mma, &G::has_wgmma, &G::has_fp8, &G::sms, &G::threads_per_sm, &G::blocks_per_sm, &G::registers_per_sm,
         &G::shared_bytes_per_block, &G::shared_bytes_per_sm, &G::l2_bytes, &G::memory_bytes_per_us, &G::cycles_per_us,
         &G::tensor_core_fmas);
   return both;

@@ -19,6 +19,7 @@ struct GpuDescription {
   int architecture;        // that kernels are compiled for: 90 for sm_90
   bool has_mma;            // mma.sync of shape m16n8k16, for f16 and bf16
   bool has_wgmma;          // with TMA; Hopper has it, and later architectures do not
+  bool has_fp8;            // tensor cores that take 8-bit floats
   int sms, threads_per_sm, blocks_per_sm, registers_per_sm;
   int shared_bytes_per_block, shared_bytes_per_sm, l2_bytes;
 
@@ -41,12 +42,12 @@ struct GpuDescription {
 
 /// One GPU of each architecture that the tests compile for, oldest first. FERRY_GPU_MODEL takes their names.
 inline constexpr std::array<GpuDescription, 6> kGpuModels{{
-    {"t4", 75, false, false, 40, 1024, 16, 65536, 64 << 10, 64 << 10, 4 << 20, 0.32e6, 1590, 512},
-    {"a100", 80, true, false, 108, 2048, 32, 65536, 163 << 10, 164 << 10, 40 << 20, 2.039e6, 1410, 1024},
-    {"rtx4090", 89, true, false, 128, 1536, 24, 65536, 99 << 10, 100 << 10, 72 << 20, 1.008e6, 2520, 256},
-    {"h100", 90, true, true, 132, 2048, 32, 65536, 227 << 10, 228 << 10, 50 << 20, 3.35232e6, 1980, 2048},
-    {"b200", 100, true, false, 148, 2048, 32, 65536, 227 << 10, 228 << 10, 126 << 20, 7.7e6, 1965, 4096},
-    {"rtx5090", 120, true, false, 170, 1536, 24, 65536, 99 << 10, 100 << 10, 96 << 20, 1.792e6, 2407, 256},
+    {"t4", 75, false, false, false, 40, 1024, 16, 65536, 64 << 10, 64 << 10, 4 << 20, 0.32e6, 1590, 512},
+    {"a100", 80, true, false, false, 108, 2048, 32, 65536, 163 << 10, 164 << 10, 40 << 20, 2.039e6, 1410, 1024},
+    {"rtx4090", 89, true, false, true, 128, 1536, 24, 65536, 99 << 10, 100 << 10, 72 << 20, 1.008e6, 2520, 256},
+    {"h100", 90, true, true, true, 132, 2048, 32, 65536, 227 << 10, 228 << 10, 50 << 20, 3.35232e6, 1980, 2048},
+    {"b200", 100, true, false, true, 148, 2048, 32, 65536, 227 << 10, 228 << 10, 126 << 20, 7.7e6, 1965, 4096},
+    {"rtx5090", 120, true, false, true, 170, 1536, 24, 65536, 99 << 10, 100 << 10, 96 << 20, 1.792e6, 2407, 256},
 }};
 
 /// Throws, listing the names, if there is no such model.

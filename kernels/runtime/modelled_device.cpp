@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/runtime/buffer.h"
 #include "kernels/support/fail.h"
 
 namespace ferry::kernels {
@@ -15,7 +16,8 @@ constexpr double kHostBytesPerUs = 25e3;  // PCIe
 
 double peak_multiply_adds_per_us(const GpuDescription& gpu, DType dtype) {
   const int of_f32 = gpu.architecture > 80 ? 128 : 64;  // of one SM in one cycle
-  const int of_one_sm = itemsize(dtype) <= 2 ? gpu.tensor_core_fmas : dtype == f64 ? of_f32 / 2 : of_f32;
+  const int of_tensor_cores = gpu.tensor_core_fmas * (is_float8(dtype) ? 2 : 1);
+  const int of_one_sm = itemsize(dtype) <= 2 ? of_tensor_cores : dtype == f64 ? of_f32 / 2 : of_f32;
   return gpu.sms * gpu.cycles_per_us * of_one_sm;
 }
 

@@ -174,7 +174,8 @@ class FinetuneRun {
   }
 
   Tensor summed_loss(const data::Batch& batch) const {
-    const Autocast autocast(options_.autocast ? std::optional(bf16) : std::nullopt);
+    const Autocast autocast(options_.autocast || options_.fp8 ? std::optional(bf16) : std::nullopt,
+                            {.fp8 = options_.fp8 && model_.training()});
     const Tensor logits = model_(batch.at(0), {.document_offsets = batch.at(2)});
     return cross_entropy(flatten(logits, 0, 1), flatten(batch.at(1)), {.reduction = Reduction::sum});
   }

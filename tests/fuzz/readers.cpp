@@ -117,7 +117,9 @@ Files npy_seeds() {
     save_npy(scratch_path(), x);
     seeds.push_back(last_written());
   };
-  for (const DType dtype : kEveryDType) add(dtype == bf16 ? ones({0, 4000000000}) : counting(dtype));
+  for (const DType dtype : kEveryDType) {
+    if (!kernels::is_float8(dtype)) add(dtype == bf16 ? ones({0, 4000000000}) : counting(dtype));
+  }
   add(ones({}));
   seeds.push_back(seeds[0] + seeds[1]);
   return seeds;

@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 
 SHAPES = [(), (0,), (2, 0, 3), (5,), (2, 3, 4)]
 TORCH_DTYPES = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
-TORCH_DTYPES += ["int8", "int16", "uint16", "uint32"]
+TORCH_DTYPES += ["int8", "int16", "uint16", "uint32", "float8_e4m3fn", "float8_e5m2"]
 NUMPY_DTYPES = ["b1", "u1", "u2", "u4", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]
 
 # Dtypes that ferry lacks, and what its error must call them.
-FOREIGN_TORCH = {"uint64": "U64", "float8_e4m3fn": "F8_E4M3"}
+FOREIGN_TORCH = {"uint64": "U64", "float8_e8m0fnu": "F8_E8M0"}
 FOREIGN_NUMPY = {">u8": "uint64", "c8": "complex64", "U3": "U3", "M8[s]": "M8[s]", "O": "Python objects"}
 FOREIGN_NUMPY["f4,i4"] = "structured"
 

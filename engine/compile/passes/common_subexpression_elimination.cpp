@@ -1,4 +1,5 @@
-// A fusion that repeats a near one is left without readers, so dead code elimination removes it.
+// A fusion or a pointwise primitive that repeats a near one is left without readers, so dead code elimination removes
+// it.
 #include <algorithm>
 #include <numeric>
 
@@ -15,6 +16,29 @@ bool repeats(const Fusion& earlier, const Fusion& later) {
   return renamed == earlier;
 }
 
+bool has_same_layout(const View& a, const View& b) {
+  return a.dtype == b.dtype && a.layout.offset == b.layout.offset && a.layout.same_strides(b.layout);
+}
+
+bool repeats(const Instruction& earlier, const Instruction& later) {
+  if (earlier.device != later.device || (earlier.op == nullptr) != (later.op == nullptr)) return false;
+  if (later.op == nullptr) return repeats(*earlier.fusion(), *later.fusion());
+  return std::ranges::equal(earlier.inputs, later.inputs, {}, &View::block, &View::block) &&
+         std::ranges::equal(earlier.inputs, later.inputs, has_same_layout) &&
+         std::ranges::equal(earlier.outputs, later.outputs, has_same_layout) && *earlier.op == *later.op;
+}
+
+/// What it stores. There is nothing unless it is an instruction that may be dropped for another.
+SmallVector<Fusion::Store, 2> results_of(const Instruction& instruction) {
+  SmallVector<Fusion::Store, 2> stores;
+  if (const Fusion* fusion = instruction.fusion()) {
+    for (const Fusion::Store& store : fusion->stores) stores.push_back(store);
+  } else if (instruction.op != nullptr && !instruction.sealed && instruction.op->op_class() == OpClass::pointwise) {
+    for (const View& output : instruction.outputs) stores.push_back({output.access()});
+  }
+  return stores;
+}
+
 }  // namespace
 
 void eliminate_common_subexpressions(Program& program) {
@@ -23,10 +47,6 @@ void eliminate_common_subexpressions(Program& program) {
     const int block = store.access.block;
     return program.blocks[block].is_temporary() && uses.writers[block].size() == 1 && program.covers_block(store);
   };
-  const auto makes_values = [&](const Instruction& instruction) {
-    const Fusion* fusion = instruction.fusion();
-    return fusion != nullptr && std::all_of(fusion->stores.begin(), fusion->stores.end(), is_written_once);
-  };
 
   std::vector<int> same(program.blocks.size()), candidates;
   std::iota(same.begin(), same.end(), 0);
@@ -34,12 +54,12 @@ void eliminate_common_subexpressions(Program& program) {
     program.prefetch(position);
     Instruction& instruction = program.instructions[position];
     instruction.for_each_block([&](int& block, Use use) { block = use == Use::read ? same[block] : block; });
-    if (!makes_values(instruction)) continue;
+    const auto results = results_of(instruction);
+    if (results.empty() || !std::all_of(results.begin(), results.end(), is_written_once)) continue;
     std::erase_if(candidates, [&](int earlier) { return position - earlier > kNear; });
     const auto original = std::find_if(candidates.begin(), candidates.end(), [&](int earlier) {
       const SmallVector<int, 8>& reads = uses.of_instruction[earlier].reads;
-      return program.instructions[earlier].device == instruction.device &&
-             repeats(*program.instructions[earlier].fusion(), *instruction.fusion()) &&
+      return repeats(program.instructions[earlier], instruction) &&
              std::none_of(reads.begin(), reads.end(),
                           [&](int block) { return uses.is_written(block, earlier, position); });
     });
@@ -47,9 +67,8 @@ void eliminate_common_subexpressions(Program& program) {
       candidates.push_back(position);
       continue;
     }
-    const Fusion::Store* store = program.instructions[*original].fusion()->stores.data();
-    for (const Fusion::Store& repeated : instruction.fusion()->stores)
-      same[repeated.access.block] = (store++)->access.block;
+    const auto originals = results_of(program.instructions[*original]);
+    for (std::size_t i = 0; i < results.size(); ++i) same[results[i].access.block] = originals[i].access.block;
   }
   eliminate_dead_code(program);
 }

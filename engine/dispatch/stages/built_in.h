@@ -20,8 +20,12 @@ bool always_decomposes();
 Stage& sharding_stage(bool defers = false);
 bool defers_reduction();
 
-/// If `deterministic`, ops use only kernels whose results repeat to the bit.
-Stage& kernel_stage(bool deterministic = false);
+/// Which kernels ops may use: only those whose results repeat to the bit, and also those that round f32 to TF32.
+struct KernelChoice {
+  bool deterministic = false, tf32 = false;
+};
+
+Stage& kernel_stage(KernelChoice choice = {});
 
 /// GradMode without a scope.
 void set_grad_enabled(bool enabled);

@@ -21,11 +21,21 @@ std::string take_refusal(Inputs inputs) {
   return inputs.size() > kMostShown ? reason + ", ..." : reason;
 }
 
+/// Formulas and moves take 8-bit floats. Matmuls, softmax and the like do not, whether or not they have a kernel here.
+void refuse_float8(const Op& op, Inputs inputs) {
+  for (const Tensor& input : inputs) {
+    if (!kernels::is_float8(impl(input).dtype)) continue;
+    if (op.op_class() == OpClass::per_sample || op.precision() == Precision::reduced)
+      fail(op.name(), "it does not take ", input.dtype(), " tensors; convert with .to(bf16)");
+  }
+}
+
 struct DecompositionStage final : Stage {
   constexpr explicit DecompositionStage(bool always) : always(always) {}
   bool always;
 
   Tensors apply(const OpPointer& op, Inputs inputs, Next next) override {
+    refuse_float8(*op, inputs);
     if (!always && op->kernel_accepts(inputs)) return next.apply(op, inputs);
     const std::string reason = always || decomposition_listener == nullptr ? "" : take_refusal(inputs);
     std::optional<Tensors> outputs = op->decompose(inputs);

@@ -1,4 +1,7 @@
 // The bottom of the stack: the compute stream waits for other streams' work on the tensors, and the kernel is queued.
+#include <array>
+#include <utility>
+
 #include "engine/dispatch/run_op.h"
 #include "engine/dispatch/stages/built_in.h"
 
@@ -6,6 +9,9 @@ namespace ferry {
 namespace {
 
 struct KernelStage final : Stage {
+  constexpr explicit KernelStage(KernelChoice choice) : choice(choice) {}
+  KernelChoice choice;
+
   void launch(const Launch& launch, Next /*next*/) override {
     kernels::Stream& stream = impl(launch.outputs.front()).storage->backend().compute();
     if (!launch.op->crosses_devices()) {
@@ -16,19 +22,30 @@ struct KernelStage final : Stage {
   }
 };
 
+KernelChoice current_choice() { return static_cast<const KernelStage*>(stage_stack()[Level::kernel])->choice; }
+
+/// Returns what the field was.
+bool set_choice(bool KernelChoice::*field, bool value) {
+  KernelChoice choice = current_choice();
+  const bool outer = std::exchange(choice.*field, value);
+  stage_stack()[Level::kernel] = &kernel_stage(choice);
+  return outer;
+}
+
 }  // namespace
 
-Stage& kernel_stage(bool deterministic) {
-  static KernelStage repeatable, quickest;
-  return deterministic ? repeatable : quickest;
+Stage& kernel_stage(KernelChoice choice) {
+  static std::array stages{KernelStage({false, false}), KernelStage({false, true}), KernelStage({true, false}),
+                           KernelStage({true, true})};
+  return stages[(choice.deterministic ? 2 : 0) + (choice.tf32 ? 1 : 0)];
 }
 
-bool is_deterministic() { return stage_stack()[Level::kernel] == &kernel_stage(true); }
+bool is_deterministic() { return current_choice().deterministic; }
+Deterministic::Deterministic(bool enabled) : outer_(set_choice(&KernelChoice::deterministic, enabled)) {}
+Deterministic::~Deterministic() { set_choice(&KernelChoice::deterministic, outer_); }
 
-Deterministic::Deterministic(bool enabled) : outer_(is_deterministic()) {
-  stage_stack()[Level::kernel] = &kernel_stage(enabled);
-}
-
-Deterministic::~Deterministic() { stage_stack()[Level::kernel] = &kernel_stage(outer_); }
+bool is_tf32_allowed() { return current_choice().tf32; }
+AllowTf32::AllowTf32(bool enabled) : outer_(set_choice(&KernelChoice::tf32, enabled)) {}
+AllowTf32::~AllowTf32() { set_choice(&KernelChoice::tf32, outer_); }
 
 }  // namespace ferry

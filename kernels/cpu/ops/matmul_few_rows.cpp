@@ -29,7 +29,7 @@ using Lanes [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 using Lines = std::array<const float*, kLines>;
 using WidenedLines = std::array<std::array<float, kLongestLine>, kLines>;
 
-constexpr bool widens_to_f32(DType dtype) { return wide(dtype) == f32; }
+constexpr bool widens_to_f32(DType dtype) { return wide(dtype) == f32 && !is_float8(dtype); }
 constexpr bool is_half_type(DType dtype) { return dtype == f16 || dtype == bf16; }
 
 /// One task's share of the problem.

@@ -7,12 +7,14 @@
 #include <utility>
 
 #include "kernels/ir/scalar.h"
+#include "kernels/runtime/buffer.h"
 
 namespace ferry::kernels::cpu {
 
 /// The element type of each dtype, in the order of DType. On a GPU it is found by the dtype's name.
-using ElementTypes = std::tuple<bool, scalar::u8, scalar::i32, scalar::i64, scalar::f16, scalar::bf16, scalar::f32,
-                                scalar::f64, scalar::i8, scalar::i16, scalar::u16, scalar::u32>;
+using ElementTypes =
+    std::tuple<bool, scalar::u8, scalar::i32, scalar::i64, scalar::f16, scalar::bf16, scalar::f32, scalar::f64,
+               scalar::i8, scalar::i16, scalar::u16, scalar::u32, scalar::f8_e4m3, scalar::f8_e5m2>;
 static_assert(std::tuple_size_v<ElementTypes> == ferry::detail::kDTypeCount);
 
 /// Calls `body` with a value of the element type of `dtype`. It is compiled only for the dtypes that `Wanted` accepts.
@@ -44,9 +46,12 @@ void with_element(DType dtype, const Body& body) {
   with_element_among<is_any_dtype>(dtype, body);
 }
 
+constexpr bool is_floating_above_8_bits(DType dtype) { return is_floating(dtype) && !is_float8(dtype); }
+
+/// For the kernels of softmax, attention and the like, which are never given 8-bit floats.
 template <class Body>
 void with_floating(DType dtype, const Body& body) {
-  with_element_among<is_floating>(dtype, body);
+  with_element_among<is_floating_above_8_bits>(dtype, body);
 }
 
 /// For a body that only moves, adds or writes elements: signed and unsigned integers then share its code.

@@ -20,6 +20,7 @@ struct Problem {
   Taps taps;
   bool channels_last, deterministic;
   bool widens;  // whether an f32 result is made of half values
+  bool tf32;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -99,12 +100,13 @@ Descriptor make_graph(const Session& session, const Problem& problem, const Stag
 Wishes wishes_for(const Problem& problem, const StagedTensors& tensors) {
   std::vector barred{CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION};
   // Tensor cores would round f32 to TF32, which holds only half values exactly, and not their transforms.
-  if (problem.dtype == f32 && !problem.widens) barred.push_back(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  if (problem.dtype == f32 && !problem.widens && !problem.tf32) barred.push_back(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
   if (problem.widens) barred.insert(barred.end(), {CUDNN_NUMERICAL_NOTE_WINOGRAD, CUDNN_NUMERICAL_NOTE_FFT});
   if (problem.deterministic) barred.push_back(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
 
   std::string key = concat("convolution ", "xwy"[problem.result], ' ', problem.dtype, ' ', problem.channels_last);
   if (problem.widens) key += " widens";
+  if (problem.tf32) key += " tf32";
   std::size_t bytes = 0;
   for (const auto role : {x, w, y}) {
     key += concat(' ', tensors[role].shape);
@@ -125,7 +127,14 @@ bool convolve_as(CudaStream& stream, const Convolution& convolution, DType dtype
   if (session.handle() == nullptr) return false;
   // In another layout, an engine may pass a wide result through a half copy on its way to channels-last and back.
   const bool channels_last = convolution.channels_last || widens;
-  Problem problem{convolution.result, dtype, {}, convolution.taps, channels_last, convolution.deterministic, widens};
+  Problem problem{convolution.result,
+                  dtype,
+                  {},
+                  convolution.taps,
+                  channels_last,
+                  convolution.deterministic,
+                  widens,
+                  convolution.tf32 && dtype == f32};
   const StagedTensors tensors(stream, convolution, problem.dtype, problem.channels_last);
   for (const auto role : {x, w, y}) std::copy_n(tensors[role].shape.begin(), 4, problem.shapes[role].begin());
   const std::array addresses{tensors[x].data, tensors[w].data, tensors[y].data};

@@ -12,6 +12,7 @@
 
 #include "kernels/cuda/runtime/gpu.h"
 #include "kernels/cuda/runtime/tuning.h"
+#include "kernels/ops/fp8.h"
 #include "kernels/ops/map.h"
 #include "kernels/support/immortal.h"
 #include "kernels/support/shutdown_guard.h"
@@ -66,6 +67,7 @@ cudaDataType_t data_type(DType dtype) {
   if (dtype == f32) return CUDA_R_32F;
   if (dtype == bf16) return CUDA_R_16BF;
   if (dtype == f16) return CUDA_R_16F;
+  if (dtype == DType::f8_e4m3) return CUDA_R_8F_E4M3;
   fail("matmul", "cuBLASLt is not given ", dtype, "; convert the operands with .to(f32)");
 }
 
@@ -98,6 +100,7 @@ struct Problem {
   int64_t batch;
   Matrix left, right, out;
   bool bias, timed;
+  bool tf32 = false, fast_accumulation = false;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -115,6 +118,8 @@ std::string key_of(const Problem& problem) {
   for (const Matrix& m : {problem.left, problem.right, problem.out}) {
     key += concat(' ', Shape{m.rows, m.columns, m.leading, m.batch_stride, m.alignment, m.transposed});
   }
+  if (problem.tf32) key += " tf32";
+  if (problem.fast_accumulation) key += " fast";
   return problem.out_dtype == problem.dtype ? key : concat(key, " to ", problem.out_dtype);
 }
 
@@ -125,6 +130,7 @@ struct Call {
   const void *left, *right, *bias;
   void* out;
   bool adds;  // to what `out` holds
+  const void *left_scale = nullptr, *right_scale = nullptr;
 };
 
 Owned<cublasLtMatrixLayout_t> make_layout(const Problem& problem, const Matrix& matrix, DType dtype) {
@@ -137,15 +143,24 @@ Owned<cublasLtMatrixLayout_t> make_layout(const Problem& problem, const Matrix& 
   return layout;
 }
 
+void set_scales(const Owned<cublasLtMatmulDesc_t>& operation, const void* left, const void* right) {
+  set(lt().cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, left);
+  set(lt().cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, right);
+}
+
 Owned<cublasLtMatmulDesc_t> make_operation(const Problem& problem) {
   cublasLtMatmulDesc_t made = nullptr;
-  check(lt().cublasLtMatmulDescCreate(&made, problem.dtype == f64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
+  const cublasComputeType_t single = problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  check(lt().cublasLtMatmulDescCreate(&made, problem.dtype == f64 ? CUBLAS_COMPUTE_64F : single,
                                       data_type(wide(problem.dtype))));
   Owned<cublasLtMatmulDesc_t> operation(made, lt().cublasLtMatmulDescDestroy);
   const auto setter = lt().cublasLtMatmulDescSetAttribute;
   set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSA, problem.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(setter, operation, CUBLASLT_MATMUL_DESC_TRANSB, problem.right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (problem.bias) set(setter, operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (problem.fast_accumulation) set(setter, operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
+  alignas(16) static constexpr float kSomeScale = 1;  // the heuristics must see that there are scales, and read none
+  if (is_float8(problem.dtype)) set_scales(operation, &kSomeScale, &kSomeScale);
   return operation;
 }
 
@@ -186,6 +201,8 @@ class Plan {
       set(lt().cublasLtMatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
           call.stream.checked(call.bias));
     }
+    if (call.left_scale != nullptr)
+      set_scales(operation_, call.stream.checked(call.left_scale), call.stream.checked(call.right_scale));
     if (choices_.size() > 1) keep_quickest(call);
     call.stream.maybe_stall();
     check(launch(call, 0));
@@ -255,7 +272,7 @@ void sum_terms(CudaStream& stream, const Matmul& operands) {
 }
 
 /// The bias has the dtype of the result.
-void call_library(CudaStream& stream, const Matmul& operands) {
+void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& scaling = {}) {
   const Buffer& out = operands.out;
   const BlasMatrix a(stream, operands.a, operands.a.dtype), b(stream, operands.b, operands.a.dtype);
   Problem problem{operands.a.dtype,
@@ -266,6 +283,9 @@ void call_library(CudaStream& stream, const Matmul& operands) {
                   describe(out, false, out.shape[2]),
                   operands.bias != nullptr && alignment_of(operands.bias) >= 16,
                   operands.timed && is_worth_timing(operands)};
+  problem.tf32 = operands.tf32 && problem.dtype == f32;
+  problem.fast_accumulation = scaling.fast_accumulation;
+  if (is_float8(problem.dtype) && out.dtype == f32) problem.bias = false;  // cuBLASLt would read it as bf16
 
   static auto& devices = immortal<std::array<DevicePlans, kMaxDevices>>();
   DevicePlans& device = devices[stream.gpu().index()];
@@ -277,8 +297,8 @@ void call_library(CudaStream& stream, const Matmul& operands) {
   const bool prefill = operands.bias != nullptr && !problem.bias;
   if (prefill) copy(stream, dense_buffer(const_cast<void*>(operands.bias), out.dtype, {out.shape[2]}), out);
   problem.timed = problem.timed && !prefill;  // each trial would add to it
-  device.plan(problem).run(
-      {device.handle, stream, b.buffer.data, a.buffer.data, problem.bias ? operands.bias : nullptr, out.data, prefill});
+  device.plan(problem).run({device.handle, stream, b.buffer.data, a.buffer.data, problem.bias ? operands.bias : nullptr,
+                            out.data, prefill, scaling.of_b, scaling.of_a});
 }
 
 }  // namespace
@@ -292,6 +312,11 @@ void matmul(CudaStream& stream, const Matmul& operands) {
   copy(stream, dense_buffer(const_cast<void*>(operands.bias), operands.a.dtype, columns),
        dense_buffer(bias.data(), operands.out.dtype, columns));
   call_library(stream, {operands.a, operands.b, operands.out, bias.data(), operands.timed});
+}
+
+void scaled_matmul(CudaStream& stream, const Matmul& operands, const Fp8Scaling& scaling) {
+  if (!suits_fp8_tensor_cores(operands)) return emulate_scaled_matmul(stream, operands, scaling);
+  call_library(stream, operands, scaling);
 }
 
 Release cublas_release() { return {dotted(lt().cublasLtGetVersion()), lt().library.path()}; }

@@ -10,7 +10,8 @@
 namespace FERRY_PUBLIC ferry {
 
 /// Element types. The C API has the same numbers, so a new one goes at the end; their order means nothing.
-enum class DType : std::uint8_t { boolean, u8, i32, i64, f16, bf16, f32, f64, i8, i16, u16, u32 };
+/// The last two are PyTorch's float8_e4m3fn and float8_e5m2.
+enum class DType : std::uint8_t { boolean, u8, i32, i64, f16, bf16, f32, f64, i8, i16, u16, u32, f8_e4m3, f8_e5m2 };
 
 // The others are spelled in full, as in `DType::u32`, because many programs have types of those names.
 inline constexpr DType boolean = DType::boolean;
@@ -46,19 +47,21 @@ struct DTypeTraits {
 /// All that ferry knows of each dtype, in the order of DType. Its C++ type is in kernels/cpu/runtime/types.h.
 // clang-format off
 [[gnu::visibility("hidden")]] inline constexpr DTypeTraits kDTypeTraits[] = {
-  // name  kind                 signed bytes digits exponent compute safetensors npy DLPack IDX
-  {"bool", DTypeKind::boolean,  false, 1,    1,     1,       i64,    "BOOL",     "b1", 6,   -1},
-  {"u8",   DTypeKind::integer,  false, 1,    8,     8,       i64,    "U8",       "u1", 1,   0x08},
-  {"i32",  DTypeKind::integer,  true,  4,    31,    31,      i64,    "I32",      "i4", 0,   0x0C},
-  {"i64",  DTypeKind::integer,  true,  8,    63,    63,      i64,    "I64",      "i8", 0,   -1},
-  {"f16",  DTypeKind::floating, true,  2,    11,    16,      f32,    "F16",      "f2", 2,   -1},
-  {"bf16", DTypeKind::floating, true,  2,    8,     128,     f32,    "BF16",     "",   4,   -1},
-  {"f32",  DTypeKind::floating, true,  4,    24,    128,     f32,    "F32",      "f4", 2,   0x0D},
-  {"f64",  DTypeKind::floating, true,  8,    53,    1024,    f64,    "F64",      "f8", 2,   0x0E},
-  {"i8",   DTypeKind::integer,  true,  1,    7,     7,       i64,    "I8",       "i1", 0,   0x09},
-  {"i16",  DTypeKind::integer,  true,  2,    15,    15,      i64,    "I16",      "i2", 0,   0x0B},
-  {"u16",  DTypeKind::integer,  false, 2,    16,    16,      i64,    "U16",      "u2", 1,   -1},
-  {"u32",  DTypeKind::integer,  false, 4,    32,    32,      i64,    "U32",      "u4", 1,   -1},
+  // name     kind                 signed bytes digits exponent compute safetensors npy DLPack IDX
+  {"bool",    DTypeKind::boolean,  false, 1,    1,     1,       i64,    "BOOL",     "b1", 6,   -1},
+  {"u8",      DTypeKind::integer,  false, 1,    8,     8,       i64,    "U8",       "u1", 1,   0x08},
+  {"i32",     DTypeKind::integer,  true,  4,    31,    31,      i64,    "I32",      "i4", 0,   0x0C},
+  {"i64",     DTypeKind::integer,  true,  8,    63,    63,      i64,    "I64",      "i8", 0,   -1},
+  {"f16",     DTypeKind::floating, true,  2,    11,    16,      f32,    "F16",      "f2", 2,   -1},
+  {"bf16",    DTypeKind::floating, true,  2,    8,     128,     f32,    "BF16",     "",   4,   -1},
+  {"f32",     DTypeKind::floating, true,  4,    24,    128,     f32,    "F32",      "f4", 2,   0x0D},
+  {"f64",     DTypeKind::floating, true,  8,    53,    1024,    f64,    "F64",      "f8", 2,   0x0E},
+  {"i8",      DTypeKind::integer,  true,  1,    7,     7,       i64,    "I8",       "i1", 0,   0x09},
+  {"i16",     DTypeKind::integer,  true,  2,    15,    15,      i64,    "I16",      "i2", 0,   0x0B},
+  {"u16",     DTypeKind::integer,  false, 2,    16,    16,      i64,    "U16",      "u2", 1,   -1},
+  {"u32",     DTypeKind::integer,  false, 4,    32,    32,      i64,    "U32",      "u4", 1,   -1},
+  {"f8_e4m3", DTypeKind::floating, true,  1,    4,     9,       f32,    "F8_E4M3",  "",   10,  -1},
+  {"f8_e5m2", DTypeKind::floating, true,  1,    3,     16,      f32,    "F8_E5M2",  "",   12,  -1},
 };
 // clang-format on
 

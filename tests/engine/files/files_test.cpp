@@ -79,7 +79,7 @@ DEVICE_TEST("tensors of every dtype and layout come back from a file", "[files]"
     const Tensor& x = item.second;
     CHECK(loaded.at(item.first).dtype() == x.dtype());
     CHECK(matches(loaded.at(item.first), x, 0));
-    if (x.dtype() == bf16) continue;
+    if (x.dtype() == bf16 || kernels::is_float8(x.dtype())) continue;  // NumPy has none
     save_npy(scratch.file, x);
     CHECK(load_npy(scratch.file).dtype() == x.dtype());
     CHECK(matches(load_npy(scratch.file), x, 0));

@@ -70,6 +70,27 @@ DEVICE_TEST("a stopped run resumes on other devices as if it had gone on", "[mod
   for (const auto& [name, weight] : wanted) CHECK(matches(got.at(name), weight, 1e-4));
 }
 
+TEST_CASE("finetune trains in FP8 when it is asked to", "[models]") {
+  const Config wide = tiny_llama_config().with("hidden_size", "512").with("initializer_range", "0.02");
+  Documents documents;
+  for (int i = 0; i < 4000; ++i) {
+    documents.ids.push_back(10 + i * i % 7);
+    if (i % 8 == 7) documents.ends.push_back(documents.ids.size());
+  }
+  documents.is_target.resize(documents.ids.size(), true);
+  const PackedData data = pack(documents, {.length = 8, .batch_size = 64, .held_out = 0});
+  const auto first_loss = [&](bool fp8) {
+    const TemporaryFolder folder;
+    double loss = 0;
+    FinetuneOptions options{.batch_size = 64, .steps = 1, .autocast = !fp8, .fp8 = fp8};
+    options.on_progress = [&](const FinetuneProgress& progress) { loss = progress.loss.value_or(0); };
+    finetune(*tiny_decoder(wide), data, folder.path, options);
+    return loss;
+  };
+  const double usual = first_loss(false), gap = std::abs(first_loss(true) - usual);
+  CHECK((gap > 0 && gap < 0.01 * usual));
+}
+
 TEST_CASE("a run that was killed during its first save starts again", "[models]") {
   const TemporaryFolder folder;
   FinetuneOptions options = short_run();

@@ -42,6 +42,8 @@ struct FinetuneOptions {
 
   /// Asked at each report. If it is true in any process, all of them save and return.
   std::function<bool()> should_stop = {};
+
+  bool fp8 = false;  // computes in bf16, and the blocks' large matmuls in FP8
 };
 
 /// Trains the parameters that require gradients, and writes the model or its adapters into `folder`, with TensorBoard's
