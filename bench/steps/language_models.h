@@ -9,4 +9,16 @@ namespace bench {
 /// bf16 autocast, with or without FP8, and with clipped gradients.
 Workload llm(const ferry::Device& device, Size size, bool fp8);
 
+/// Qwen2.5 with bf16 weights and moments. `forward` takes one micro-batch, of rows of 1024 tokens.
+struct QwenRecipe {
+  std::string name;
+  const char* config;
+  std::int64_t rows;
+  int micro_batches;  // in a step, which has 524,288 tokens
+
+  Workload make(const ferry::Device& device, Size size, bool fp8) const;
+};
+
+const std::vector<QwenRecipe>& qwen_recipes();
+
 }  // namespace bench

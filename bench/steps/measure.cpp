@@ -17,6 +17,7 @@ constexpr int kWarmUp = 3;
 struct Flags {
   std::string workload, device = "cuda", start, trace;
   int steps = 20, logical_ranks = 8;
+  std::optional<int> micro_batches;
   bool profile = false, program = false, tiny = false, no_dropout = false;
 
   bench::Size size() const { return tiny ? bench::Size::tiny : bench::Size::full; }
@@ -86,6 +87,32 @@ void measure_training(const bench::Workload& workload, int calls, const Flags& f
   print_profile(flags, step);
 }
 
+/// A step that takes seconds is timed once. Before that, steps of two micro-batches make every trace and its graph.
+void measure_accumulation(const bench::Workload& workload, int micro_batches, const Flags& flags) {
+  const Device device(flags.device);
+  const auto accumulate = compile(
+      [&] {
+        const Autocast mixed(workload.autocast, {.fp8 = workload.fp8});
+        (workload.forward() / micro_batches).backward();
+      },
+      flags.compile_options());
+  const auto update = compile([&] {
+    clip_grad_norm_(workload.model->parameters(), workload.max_norm.value());
+    workload.optimizer->step();
+    workload.optimizer->zero_grad();
+  });
+  const auto step = [&](int parts) {
+    for (int part = 0; part < parts; ++part) accumulate();
+    update();
+  };
+  const double warm_up = seconds_of(device, kWarmUp, [&] { step(2); });
+  const double seconds = seconds_of(device, 1, [&] { step(micro_batches); });
+  const auto tokens = static_cast<double>(micro_batches * workload.data.at("x").numel());
+  print_figures(device, seconds, warm_up, R"("tokens_per_s": )" + std::to_string(tokens / seconds));
+  accumulate();
+  print_profile(flags, accumulate);
+}
+
 /// The time is the mean of a first pass over the lengths, with all its compiling.
 void measure_lengths(const bench::Workload& workload, const Flags& flags) {
   const Device device(flags.device);
@@ -149,9 +176,16 @@ int main(int argc, char** argv) {
     measure_training(prepared(bench::resnet50_tf32(Device(flags.device)), flags), 2, flags);
   };
   for (const bool fp8 : {false, true}) {
-    measures[fp8 ? "llm-fp8" : "llm"] = [&, fp8] {
+    const std::string suffix = fp8 ? "-fp8" : "";
+    measures["llm" + suffix] = [&, fp8] {
       measure_training(prepared(bench::llm(Device(flags.device), flags.size(), fp8), flags), 2, flags);
     };
+    for (const bench::QwenRecipe& recipe : bench::qwen_recipes()) {
+      measures[recipe.name + suffix] = [&, fp8] {
+        measure_accumulation(recipe.make(Device(flags.device), flags.size(), fp8),
+                             flags.micro_batches.value_or(recipe.micro_batches), flags);
+      };
+    }
   }
   for (const bench::Recipe& recipe : bench::recipes()) {
     measures[recipe.name] = [&] {
@@ -173,11 +207,13 @@ int main(int argc, char** argv) {
       ->check(CLI::PositiveNumber);
   app.add_option("--logical-ranks", flags.logical_ranks, "Of a same-bits workload; 0 gives the plain step")
       ->capture_default_str();
+  app.add_option("--micro-batches", flags.micro_batches, "In a step of a Qwen; by default those of 524,288 tokens")
+      ->check(CLI::PositiveNumber);
   app.add_option("--save-start", flags.start, "A safetensors file for the first weights and the data");
   app.add_option("--trace", flags.trace, "A file for a Chrome trace of one step");
   app.add_flag("--profile", flags.profile, "Print where the time goes");
   app.add_flag("--program", flags.program, "Print the program after each pass");
-  app.add_flag("--tiny", flags.tiny, "Shrink the model of bert, lengths, decode or llm");
+  app.add_flag("--tiny", flags.tiny, "Shrink the model of bert, lengths, decode, llm or a Qwen");
   app.add_flag("--no-dropout", flags.no_dropout, "Train in eval mode, so that the losses can be compared");
   CLI11_PARSE(app, argc, argv);
   try {
