@@ -13,11 +13,23 @@ constexpr const char* kLlm = R"({"model_type": "llama", "vocab_size": 128256, "h
 constexpr const char* kTinyLlm = R"({"model_type": "llama", "vocab_size": 100, "hidden_size": 32,
   "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2})";
 
-/// On random tokens. The weights are drawn where they will lie.
+/// A model draws its weights on the CPU, which takes long for a billion. Deferred, only the later draws here are made.
+std::shared_ptr<models::CausalLM> drawn_on(const Device& device, const models::Config& config) {
+  std::shared_ptr<models::CausalLM> model = nn::deferred([&] {
+    auto made = models::make_causal_lm(config);
+    for (const Tensor& parameter : made->to(device).parameters()) {
+      if (parameter.dim() > 1) nn::init::normal_(parameter, 0, 0.02);
+    }
+    return made;
+  });
+  model->to(device);
+  return model;
+}
+
+/// On random tokens.
 Workload next_token_training(const char* json, const Shape& batch, const Device& device) {
   const models::Config config = models::Config::parse(json).with("tie_word_embeddings", "true");
-  const std::shared_ptr<models::CausalLM> model = nn::deferred([&] { return models::make_causal_lm(config); });
-  model->to(device);
+  const std::shared_ptr<models::CausalLM> model = drawn_on(device, config);
   const auto tokens = [&] { return randint(0, config.size("vocab_size"), batch, {.device = device}); };
   const Tensor x = tokens(), y = tokens();
   return {.model = model,
