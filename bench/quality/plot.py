@@ -17,7 +17,7 @@ def plot(curves: dict[str, Curve]) -> str:
     low, high = math.floor(5 * min(losses)) / 5, math.ceil(5 * max(losses)) / 5
 
     def y(loss: float) -> float:
-        return round(HEIGHT * (high - loss) / (high - low), 1)
+        return round(float(HEIGHT * (high - loss) / (high - low)), 1)
 
     parts = [
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="-50 -45 670 335" font-family="sans-serif" font-size="12">',
