@@ -1,7 +1,7 @@
 """Runs ferry's compiled steps and PyTorch's on one GPU, from the same weights and data, and prints the table.
 
-Each run is a process of its own with empty caches; lengths then runs again with the caches that it left. bert, lengths,
-decode and the same-bits workloads run only when they are named. Run it with a Python that has PyTorch and safetensors.
+Each run is a process of its own with empty caches; lengths then runs again with the caches that it left. The workloads
+after llama run only when they are named. Run it with a Python that has PyTorch and safetensors.
 """
 
 import argparse
@@ -32,6 +32,9 @@ ON_REQUEST = {
     "bert": "compile-graph",
     "lengths": "eager-efficient,eager-cudnn,dynamic-efficient,dynamic-cudnn",
     "decode": "compile-graph",
+    "llm": "compile-graph",
+    "llm-fp8": "compile-graph",
+    "resnet50-tf32": "compile-graph",
     "gpt2-same-bits": "compile-graph",
     "resnet50-same-bits": "compile-graph",
 }
@@ -192,6 +195,8 @@ def main() -> int:
         for figure, (ferry_us, torch_us) in other_passes(ours, theirs).items():
             print(f"{'':9}{ferry_us:11.1f} {torch_us:11.1f} {torch_us / ferry_us:8.2f}x  ({figure})", flush=True)
             figures |= {f"ferry_{figure}": ferry_us, f"torch_{figure}": torch_us}
+        if name.endswith("-fp8"):
+            print(f"{'':9}ferry in FP8, against PyTorch in bf16")
         if name.endswith("-same-bits"):
             plain = run_cold([str(measure), name, *flags, "--logical-ranks", "0"], then_warm=False)
             time, memory = ours.us / plain.us, ours.peak_gib / plain.peak_gib

@@ -38,9 +38,10 @@ DType Checks::dtype(std::int64_t code) const {
   static_assert(FERRY_BOOL == int(boolean) && FERRY_U8 == int(u8) && FERRY_I32 == int(i32) && FERRY_I64 == int(i64) &&
                 FERRY_F16 == int(f16) && FERRY_BF16 == int(bf16) && FERRY_F32 == int(f32) && FERRY_F64 == int(f64) &&
                 FERRY_I8 == int(DType::i8) && FERRY_I16 == int(DType::i16) && FERRY_U16 == int(DType::u16) &&
-                FERRY_U32 == int(DType::u32) && FERRY_U32 + 1 == detail::kDTypeCount);
+                FERRY_U32 == int(DType::u32) && FERRY_F8_E4M3 == int(DType::f8_e4m3) &&
+                FERRY_F8_E5M2 == int(DType::f8_e5m2) && FERRY_F8_E5M2 + 1 == detail::kDTypeCount);
   if (code < 0 || code >= detail::kDTypeCount)
-    fail(call, code, " is not a dtype; use one from FERRY_BOOL to FERRY_U32");
+    fail(call, code, " is not a dtype; use one from FERRY_BOOL to FERRY_F8_E5M2");
   return static_cast<DType>(code);
 }
 

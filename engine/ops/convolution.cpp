@@ -23,6 +23,7 @@ struct Geometry {
   Taps taps;
   std::array<Sides, 3> sides;         // by role
   std::array<bool, 3> channels_last;  // by role
+  bool tf32 = is_tf32_allowed();
 };
 
 struct Convolve final : Op {
@@ -38,12 +39,14 @@ struct Convolve final : Op {
 
   Attributes attributes() const override {
     const auto pair = [](const Sides& sides) { return Shape{sides[0], sides[1]}; };
-    return {{"result", std::array{"input", "weight", "output"}.at(result)},
-            {"size", pair(geometry.sides[result])},
-            {"stride", pair(geometry.taps.stride)},
-            {"padding", pair(geometry.taps.padding)},
-            {"dilation", pair(geometry.taps.dilation)},
-            {"groups", geometry.taps.groups}};
+    Attributes all{{"result", std::array{"input", "weight", "output"}.at(result)},
+                   {"size", pair(geometry.sides[result])},
+                   {"stride", pair(geometry.taps.stride)},
+                   {"padding", pair(geometry.taps.padding)},
+                   {"dilation", pair(geometry.taps.dilation)},
+                   {"groups", geometry.taps.groups}};
+    if (geometry.tf32) all.emplace_back("tf32", true);
+    return all;
   }
 
   OpClass op_class() const override { return OpClass::matmul; }
@@ -66,7 +69,7 @@ struct Convolve final : Op {
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     if (out[0].numel() == 0) return;
     if (in[0].numel() == 0 || in[1].numel() == 0) return fill(stream, kernels::Source::of(0), buffer_of(out[0]));
-    kernels::Convolution job{{}, result, geometry.taps, geometry.channels_last[y], is_deterministic()};
+    kernels::Convolution job{{}, result, geometry.taps, geometry.channels_last[y], is_deterministic(), geometry.tf32};
     job.tensors[result] = buffer_of(out[0]);
     for (const std::size_t input : {0, 1}) job.tensors[role_of(input)] = buffer_of(in[input]);
     if (always_decomposes()) return convolve_by_im2col(stream, job);

@@ -31,6 +31,7 @@ struct Convolution {
   Taps taps;
   bool channels_last = false;  // the layout to work in, where there is a choice
   bool deterministic = false;
+  bool tf32 = false;  // whether cuDNN may round f32 operands to TF32
 
   /// Of the two tensors that are read. The result has that dtype or its wide form.
   DType dtype() const { return tensors[result == x ? w : x].dtype; }

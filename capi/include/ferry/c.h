@@ -45,7 +45,9 @@ enum {
   FERRY_I8,
   FERRY_I16,
   FERRY_U16,
-  FERRY_U32
+  FERRY_U32,
+  FERRY_F8_E4M3,
+  FERRY_F8_E5M2
 };
 
 // ---- The library

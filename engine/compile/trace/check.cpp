@@ -99,7 +99,8 @@ class Comparison {
 
   Difference in_op(const Instruction& then, const Instruction& now) const {
     if (*then.op != *now.op || then.device != now.device) return "differs";
-    if (then.settings[Level::kernel] != now.settings[Level::kernel]) return "differs in whether it is Deterministic";
+    if (then.settings[Level::kernel] != now.settings[Level::kernel])
+      return "differs in whether it is Deterministic, or under AllowTf32";
     if (!same_views(then.inputs, now.inputs) || !same_views(then.outputs, now.outputs)) return "has other operands";
     if (Difference found = in_memory(now.inputs)) return found;
     return in_memory(now.outputs);

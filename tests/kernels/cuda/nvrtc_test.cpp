@@ -9,6 +9,7 @@
 #include "kernels/cuda/device/params/global_norm.cuh"
 #include "kernels/cuda/device/params/index.cuh"
 #include "kernels/cuda/device/params/pool.cuh"
+#include "kernels/cuda/device/params/quantize.cuh"
 #include "kernels/cuda/device/params/row_norm.cuh"
 #include "kernels/cuda/device/params/softmax.cuh"
 #include "kernels/cuda/device/params/sort.cuh"
@@ -135,6 +136,8 @@ TEST_CASE("hand-written kernels compile, and take their structs", "[nvrtc]") {
            written<device::AttentionParams>("ops/attention.cuh", "attention<Attend<bf16>>"),
            written<device::AttentionParams>("ops/attention.cuh", "attention<QueryGradient<f16>>"),
            written<device::AttentionParams>("ops/attention.cuh", "attention<KeyGradient<bf16>>"),
+           written<device::QuantizeParams>("ops/quantize.cuh", "quantize<bf16>"),
+           written<device::TransposeParams<0>>("ops/transpose.cuh", "transpose<f8_e4m3, f8_e5m2, 2>"),
            written<device::StallParams>("ops/stall.cuh", "stall"),
        }) {
     CHECK(compiles(source, 90));
