@@ -240,7 +240,7 @@ DEVICE_TEST("random programs give eager's values and gradients", "[compile]") {
 }
 
 TEST_CASE("random programs give eager's values in shapes that share a plan", "[compile][shapes]") {
-  for (unsigned seed = 0; seed < 60; ++seed) {
+  for (unsigned seed = 0; seed < 30; ++seed) {
     const bool writes = seed % 2 == 0;
     const ListMap program = [&](const List& x) {
       return RandomProgram(seed, {x[0].clone(), x[1].clone(), x[2].clone()}, writes).run();

@@ -3,6 +3,7 @@
 
 #include "engine/compile/shapes/symbols.h"
 #include "tests/engine/compile/compiled_checks.h"
+#include "tests/support/groups.h"
 
 using namespace ferry;
 using namespace ferry::testing;
@@ -181,4 +182,17 @@ DEVICE_TEST("a thousand shapes in turn hold the memory of the last few", "[compi
   for (std::int64_t shape = 0; shape < 1000; ++shape) step(narrow(all, 0, 0, 1024 - shape));
   CHECK(holds(step(narrow(all, 0, 0, 7)), {16}, 1e-5));
   CHECK(memory_stats(device).live_bytes - before < 16 * 1024 * sizeof(float));
+}
+
+GROUP_TEST("the ranks of a group share plans, also where a batch does not divide evenly", "[compile][shapes]") {
+  PlanLog log;
+  const auto step = compile([&](const Tensor& x) { return comm::replicate(mean(x * 2, 0), group); }, log.options());
+  const auto check_rows = [&](std::int64_t rows, int calls) {
+    const Tensor x = reshape(arange(rows * 3, {f32}), {rows, 3}), sharded = comm::shard(x, group);
+    for (int call = 1; call < calls; ++call) step(sharded);
+    CHECK(matches(step(sharded), mean(x * 2, 0), 1e-5));
+  };
+  for (const std::int64_t rows : {24, 37, 50, 29, 48, 43}) check_rows(rows, 1);
+  CHECK(log.uses_of_shared_plans() == 5);
+  check_rows(43, group.devices()[0].is_cpu() ? 210 : 2);  // so many calls earn a plan of their own
 }
