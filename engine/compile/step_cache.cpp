@@ -125,7 +125,9 @@ struct StepCache::State {
            "the step keeps a tensor that it made in a variable outside it, which a replay cannot repeat; return the "
            "tensor, or write it into one that exists with copy_");
     }
-    drop_stale();
+    // Where shapes vary most calls trace, and looking at every trace would be slow. They go stale together.
+    const Entry* latest = entries.empty() ? nullptr : &entries.front();
+    if (latest && (!latest->executable.program().is_shared || latest->guards_and_effects.is_stale())) drop_stale();
 
     Decompositions decompositions;
     Recording made = record_with_decompositions(step, arguments, peers_know, decompositions);

@@ -14,6 +14,9 @@ namespace {
 class OutlineWalk {
  public:
   OutlineWalk(Program& program, const Dimensions* replacements) : program_(program), replacements_(replacements) {
+    constexpr std::size_t kUsualWords = 48;  // for an instruction
+    structure.reserve(kUsualWords * program.instructions.size());
+    found.sizes.reserve(kUsualWords / 2 * program.instructions.size());
     note(program.blocks.size(), program.instructions.size(), program.streams.size());
     for (Block& block : program.blocks) {
       note(block.device.is_cuda(), block.device.index(), block.captured, block.given, block.kept);
@@ -33,18 +36,25 @@ class OutlineWalk {
 
   void note_text(std::string_view text) { note(std::hash<std::string_view>()(text)); }
 
-  /// 0 and 1 are structure: they broadcast, and make dims vanish.
+  /// Returns 2, or else the size: 0 and 1 are structure, since they broadcast and make dims vanish.
   template <class Size>
-  void visit_size(Size& size) {
-    note(std::min<int64_t>(static_cast<int64_t>(size), 2));
-    if (size < 2) return;
+  int64_t take_size(Size& size) {
+    if (size < 2) return static_cast<int64_t>(size);
     if (replacements_ != nullptr) size = static_cast<Size>(replacements_->sizes[found.sizes.size()]);
     found.sizes.push_back(static_cast<int64_t>(size));
+    return 2;
+  }
+
+  template <class Size>
+  void visit_size(Size& size) {
+    note(take_size(size));
   }
 
   void visit_sizes(Shape& sizes) {
-    note(sizes.size());
-    for (int64_t& size : sizes) visit_size(size);
+    for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
+      if (const int64_t small = take_size(sizes[dim]); small < 2) note(-1 - dim, small);
+    }
+    note(sizes.size());  // not negative, so it ends the list
   }
 
   void visit_number(double& number) {

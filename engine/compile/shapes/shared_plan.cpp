@@ -26,6 +26,12 @@ bool must_repeat_bits(const Program& traced) {
 /// Whether it leaves room for the placeholders, whose products are some hundred times larger.
 bool is_modest(int64_t size) { return size < int64_t{1} << 44; }
 
+/// Once its kernel is built, a fusion only says what memory it uses. Without its math it is quicker to copy and to
+/// walk.
+void drop_math(Fusion& fusion) {
+  std::erase_if(fusion.values, [](const Fusion::Value& value) { return !value.has_access(); });
+}
+
 void bind_view(View& view, const Binding& binding) {
   for (Shape* sizes : {&view.layout.shape, &view.layout.strides}) {
     for (int64_t& size : *sizes) size = binding(size);
@@ -85,7 +91,7 @@ void SharedPlan::take_out_ops(const std::vector<OpPointer>& planned_ops) {
 }
 
 void SharedPlan::build_kernels(const Binding& open) {
-  const std::vector<Instruction>& instructions = program_.instructions;
+  std::vector<Instruction>& instructions = program_.instructions;
   kernels_.resize(instructions.size());
   std::map<int, std::vector<std::size_t>> by_gpu;
   for (std::size_t position = 0; position < instructions.size(); ++position) {
@@ -99,7 +105,10 @@ void SharedPlan::build_kernels(const Binding& open) {
     for (const std::size_t position : positions) bundles.push_back(&instructions[position].fusions);
     kernels::dispatch_cuda(backend_of(instructions[positions[0]].device).compute(), [&](auto& on) {
       std::vector<kernels::OpenKernel> built = build_open(on, bundles, open);
-      for (std::size_t i = 0; i < built.size(); ++i) kernels_[positions[i]] = std::move(built[i]);
+      for (std::size_t i = 0; i < built.size(); ++i) {
+        kernels_[positions[i]] = std::move(built[i]);
+        std::ranges::for_each(instructions[positions[i]].fusions, drop_math);
+      }
     });
   }
 }
@@ -155,12 +164,8 @@ std::optional<BoundProgram> SharedPlans::find(const Program& traced, std::ostrea
     family.plan.emplace(traced, *family.symbols, *binding, log);
   }
   if (!family.plan->suits(traced, *binding)) return std::nullopt;
-  BoundProgram made = family.plan->bound(traced, *binding);
-  if (log != nullptr) {
-    *log << concat("== from the shared plan: ", made.program.instructions.size(), " instructions\n", made.program,
-                   '\n');
-  }
-  return made;
+  if (log != nullptr) *log << "== from the shared plan\n";
+  return family.plan->bound(traced, *binding);
 }
 
 }  // namespace ferry::compiler

@@ -93,6 +93,8 @@ class Recorder final : public Trace {
         .name = std::string(op->name()), .device = outputs.front().device(), .op = op, .settings = current_settings()};
     const SettingsScope plain(plain_settings());
     if (op->lower(inputs, outputs)) return;
+    instruction.inputs.reserve(inputs.size());
+    instruction.outputs.reserve(outputs.size());
     for (const Tensor& input : inputs) instruction.inputs.push_back(view_of(input));
     for (const Tensor& output : outputs) instruction.outputs.push_back(view_of(output));
     program_.instructions.push_back(std::move(instruction));
