@@ -26,6 +26,13 @@ struct Llama : ferry::nn::Module {
     FERRY_MEMBERS(weight)
   };
 
+  /// The rotary angles for activations `x` [batch, length, width]: in f32, or in f64 if those are.
+  static Tensor angles_for(const Tensor& x, std::int64_t pairs) {
+    using namespace ferry;
+    const Options on{promote_types(x.dtype(), f32), x.device()};
+    return reshape(arange(x.size(1), on), {-1, 1, 1}) * pow(10000, arange(pairs, on) / -pairs);
+  }
+
   /// Turns pairs of features of [batch, length, heads, features] by `angles` [length, 1, features / 2].
   static Tensor rotated(const Tensor& x, const Tensor& angles) {
     const std::vector<Tensor> halves = chunk(x, 2, -1);
@@ -74,10 +81,8 @@ struct Llama : ferry::nn::Module {
 
   /// From tokens [batch, length] to logits [batch, length, vocabulary].
   Tensor forward(const Tensor& tokens) {
-    using namespace ferry;
-    const Options on{table.weight.dtype() == f64 ? f64 : f32, tokens.device()};
-    const Tensor angles = reshape(arange(tokens.size(1), on), {-1, 1, 1}) * pow(10000, arange(pairs, on) / -pairs);
     Tensor x = table(tokens);
+    const Tensor angles = angles_for(x, pairs);
     for (Block& block : blocks) x = block(x, angles);
     return head(norm(x));
   }

@@ -32,10 +32,8 @@ struct LlamaStage : ferry::nn::Module {
   }
 
   Tensor forward(Tensor x) const {
-    using namespace ferry;
-    const Options on{f32, x.device()};
-    const Tensor angles = reshape(arange(x.size(1), on), {-1, 1, 1}) * pow(10000, arange(pairs, on) / -pairs);
     if (table != nullptr) x = (*table)(x);
+    const Tensor angles = Llama::angles_for(x, pairs);
     for (Llama::Block* block : blocks) x = (*block)(x, angles);
     return head != nullptr ? (*head)((*norm)(x)) : x;
   }
