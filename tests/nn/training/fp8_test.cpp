@@ -162,6 +162,18 @@ TEST_CASE("a profile shows that only large, aligned matmuls below the head run i
   }
 }
 
+DEVICE_TEST("the abs-max of a tensor joins the kernel that makes it", "[fp8]") {
+  skip_without_fp8(device);
+  const Fp8Problem problem(device);
+  const auto gated = [](const Tensor& x, const Tensor& w, const Tensor& b) {
+    const Tensor h = linear(rms_norm(x, {kFp8Side}), w * 1e3, b);
+    return silu(h) * h;
+  };
+  const auto step = compile([&] { return problem.run(gated); });
+  check_fp8_results(step(), problem.run(gated));
+  CHECK(launches_of(step.profile(), "abs_max") == 0);
+}
+
 DEVICE_TEST("FP8 keeps zeros, and lets no infinity pass for a number", "[fp8]") {
   skip_without_fp8(device);
   const Tensor x = zeros({kFp8Side, kFp8Side}, {.device = device}), w = ones_like(x);
