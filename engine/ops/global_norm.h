@@ -10,6 +10,10 @@ namespace ferry {
 /// gradient.
 Tensor global_norm_power(Inputs tensors, double p);
 
+/// The same for `p` = 2, for `compile`: formulas first reduce each large tensor to the norms of its rows, and fuse with
+/// the kernel that makes it.
+Tensor sum_of_squares_by_rows(Inputs tensors);
+
 /// The result's dtype, for tensors of `dtype`.
 DType global_norm_power_dtype(DType dtype, double p);
 

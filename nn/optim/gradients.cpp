@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "comm/sharding/between_meshes.h"
+#include "engine/dispatch/stages/trace.h"
 #include "engine/formula/formula.h"
 #include "engine/ops/global_norm.h"
 #include "engine/ops/internal.h"
@@ -22,6 +23,7 @@ AxisSet split_axes_of(const Tensor& x) { return distribution_of(x).split_axes();
 
 /// For split tensors, each rank reduces all of its pieces first, so that one collective is enough.
 Tensor power_of(const std::vector<Tensor>& batch, double p) {
+  if (p == 2 && Trace::active() != nullptr && mesh_of(batch.front()) == nullptr) return sum_of_squares_by_rows(batch);
   const AxisSet axes = split_axes_of(batch.front());
   if (axes == 0) return global_norm_power(batch, p);
   const DeviceMesh& mesh = *mesh_of(batch.front());

@@ -15,6 +15,9 @@ namespace {
 /// Moving an instruction that touches no more than this changes nobody's memory much.
 constexpr std::size_t kSlight = std::size_t{1} << 20;
 
+/// No instruction waits long if that holds this much more memory meanwhile.
+constexpr std::size_t kMostHeldBack = std::size_t{16} << 20;
+
 /// "a+b" and "b+c" make "a+b+c".
 std::string joined_names(std::string names, std::string_view more) {
   while (!more.empty()) {
@@ -133,7 +136,7 @@ class Sweep {
       std::optional<kernels::Bundle> joined = join_(first, second, conflict);
       // The joined instruction runs early, so that an update follows its gradient and frees it. But if that would
       // pull real work ahead of all that runs beside it, it is the earlier one that waits.
-      if (!joined || !(hoist(earlier, later) || sink(earlier, later))) continue;
+      if (!joined || !(hoist(earlier, later) || (may_wait(earlier, later) && sink(earlier, later)))) continue;
       second.name = joined_names(first.name, second.name);
       second.fusions = std::move(*joined);
       first.fusions.clear();
@@ -160,6 +163,17 @@ class Sweep {
     }
     move_after(earlier, std::move(moved));
     return true;
+  }
+
+  /// While it waits, its operands are held in place of its result. If each micro-batch's add waited for the next one,
+  /// all their gradients would be.
+  bool may_wait(int earlier, int later) const {
+    if (later - earlier <= kNear) return true;
+    std::size_t operands = 0, result = 0;  // the largest, since stores that have lost their readers are still there
+    for (const int block : vertices_[earlier].touches.reads)
+      operands += program_.blocks[block].captured ? 0 : program_.blocks[block].bytes;
+    for (const int block : vertices_[earlier].touches.writes) result = std::max(result, program_.blocks[block].bytes);
+    return operands < result + kMostHeldBack;
   }
 
   /// Moves `later` to just after the last instruction that it waits for, and behind it all up to there that waits for

@@ -14,6 +14,9 @@ using Store = Fusion::Store;
 
 constexpr std::size_t kLongestRecipe = 48;
 
+/// Smaller values are not made again to save memory.
+constexpr std::size_t kLeastActivation = std::size_t{16} << 20;
+
 /// The cheapest way for the fusion `host` to make a value of the earlier fusion `source`, at `position`.
 class Recipe {
  public:
@@ -42,6 +45,12 @@ class Recipe {
 
   /// That the host does not load already.
   std::size_t bytes() const { return bytes_of(ways_.back().loaded); }
+
+  std::vector<int> loaded_blocks() const {
+    std::vector<int> blocks;
+    for (const int value : ways_.back().loaded) blocks.push_back(loads_[value].value_or(StridedAccess()).block);
+    return blocks;
+  }
 
   bool is_constant() const {
     const auto has_access = [&](int value) { return source_.values[value].has_access(); };
@@ -162,6 +171,72 @@ std::optional<Instruction> remake(const Program& program, const Uses& uses, int 
   return std::nullopt;
 }
 
+bool has_activations(const Program& program) {
+  return std::ranges::max(program.blocks, {}, &Block::bytes).bytes >= kLeastActivation;
+}
+
+/// Where the step holds the most memory: at one position, or at one for each micro-batch.
+class Peaks {
+ public:
+  Peaks(const Program& program, const Uses& uses) {
+    const std::vector<int64_t> live = live_bytes(program, uses);
+    const int64_t prominence = std::ranges::max(live) / 4;
+    int64_t low = 0;
+    int high = 0;
+    for (int at = 0; at <= std::ssize(live); ++at) {
+      const int64_t bytes = at < std::ssize(live) ? live[at] : 0;
+      const bool ends_peak = live[high] - low > prominence && live[high] - bytes > prominence;
+      if (ends_peak) positions_.push_back(high);
+      if (at == std::ssize(live)) break;
+      if (ends_peak || bytes < low || bytes > live[high]) high = at;
+      if (ends_peak || bytes < low) low = bytes;
+    }
+  }
+
+  /// The first user of a block after the first peak that it is held over, or -1.
+  int resumes(const SmallVector<int, 4>& users) const {
+    const auto peak = users.empty() ? positions_.end() : std::ranges::lower_bound(positions_, users.front());
+    return peak == positions_.end() || users.back() <= *peak ? -1 : *std::ranges::upper_bound(users, *peak);
+  }
+
+ private:
+  std::vector<int> positions_;
+};
+
+/// Lets all readers of a block compute its values, if they then move no more bytes than they and its store do now, and
+/// if less memory is held for them.
+void hold_ingredients_instead(Program& program, const Uses& uses, int block, int source, std::vector<int>& last_use) {
+  const int last = uses.readers[block].back();
+  const std::size_t bytes = program.blocks[block].bytes;
+  std::size_t moved = 0, held = 0;
+  std::set<int> ingredients;
+  std::vector<Fusion> changed;
+  for (const int reader : uses.readers[block]) {
+    const Fusion* host = program.instructions[reader].fusion();
+    const Store* store =
+        host == nullptr || reader <= source ? nullptr : only_store(program, uses, block, host->compute);
+    const auto is_use = [&](const Value& value) { return value.access.block == block; };
+    if (store == nullptr || host->matmul || std::ranges::count_if(host->values, is_use) != 1) return;
+    const auto load = std::ranges::find_if(host->values, is_use);
+    const Recipe recipe(program, uses, source, store->value, reader, reader);
+    if (load->access != store->access || !recipe.exists()) return;
+    moved += recipe.bytes();
+    for (const int ingredient : recipe.loaded_blocks()) ingredients.insert(ingredient);
+    if (moved > bytes * (1 + uses.readers[block].size())) return;
+    if (!changed.emplace_back(with_recipe(*host, static_cast<int>(load - host->values.begin()), recipe)).sizes())
+      return;
+  }
+  for (const int ingredient : ingredients) {
+    const Block& own = program.blocks[ingredient];
+    held += own.captured || own.kept || last_use[ingredient] >= last ? 0 : own.bytes;
+  }
+  if (held > bytes / 2) return;
+  for (std::size_t i = 0; i < changed.size(); ++i)
+    *program.instructions[uses.readers[block][i]].fusion() = std::move(changed[i]);
+  for (const int ingredient : ingredients) last_use[ingredient] = std::max(last_use[ingredient], last);
+  last_use[block] = source;
+}
+
 }  // namespace
 
 void rematerialize_cheap_values(Program& program) {
@@ -174,30 +249,41 @@ void rematerialize_cheap_values(Program& program) {
   eliminate_dead_code(program);
 }
 
-void rematerialize_activations(Program& program) {
-  constexpr std::size_t kWorthAStore = std::size_t{16} << 20;
-  if (std::ranges::max(program.blocks, {}, &Block::bytes).bytes < kWorthAStore) return;
+void rematerialize_residuals(Program& program) {
+  if (!has_activations(program)) return;
   const Uses uses(program);
-  const std::vector<int64_t> live = live_bytes(program, uses);
-  const auto peak = static_cast<int>(std::ranges::max_element(live) - live.begin());
+  const Peaks peaks(program, uses);
+  std::vector<int> last_use;
+  last_use.reserve(uses.users.size());
+  for (const auto& users : uses.users) last_use.push_back(users.empty() ? 0 : users.back());
+  for (int position = 0; position < std::ssize(program.instructions); ++position) {
+    for (const int block : uses.of_instruction[position].writes) {
+      if (program.blocks[block].bytes >= kLeastActivation && peaks.resumes(uses.users[block]) >= 0 &&
+          !uses.readers[block].empty())
+        hold_ingredients_instead(program, uses, block, position, last_use);
+    }
+  }
+  eliminate_dead_code(program);
+}
+
+void rematerialize_activations(Program& program) {
+  if (!has_activations(program)) return;
+  const Uses uses(program);
+  const Peaks peaks(program, uses);
   std::vector<std::vector<Instruction>> before(program.instructions.size());
   std::map<int, int> remade;  // the block, and from which instruction on
   std::set<int> ingredients;
   for (int block = 0; block < std::ssize(uses.users); ++block) {
-    const auto& users = uses.users[block];
-    const auto late = std::upper_bound(users.begin(), users.end(), peak);
-    if (program.blocks[block].bytes < kWorthAStore || late == users.begin() || late == users.end() ||
-        ingredients.contains(block)) {
-      continue;
-    }
-    std::optional<Instruction> instruction = remake(program, uses, block, *late);
+    const int late = program.blocks[block].bytes < kLeastActivation ? -1 : peaks.resumes(uses.users[block]);
+    if (late < 0 || ingredients.contains(block)) continue;
+    std::optional<Instruction> instruction = remake(program, uses, block, late);
     if (!instruction) continue;
     // What a recipe reads must itself stay.
     const SmallVector<int, 8> reads = instruction->touches().reads;
     if (std::ranges::any_of(reads, [&](int read) { return remade.contains(read); })) continue;
     ingredients.insert(reads.begin(), reads.end());
-    remade.emplace(block, *late);
-    before[*late].push_back(std::move(*instruction));
+    remade.emplace(block, late);
+    before[late].push_back(std::move(*instruction));
   }
   if (remade.empty()) return;
 
