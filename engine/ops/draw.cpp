@@ -15,6 +15,10 @@ Tensor with_next_draw(Generator& generator, const std::function<Tensor(const Dra
   return result;
 }
 
+Argument uniform_numbers(const Draw& draw, const Shape& shape) {
+  return Argument::generated(kernels::Source::Kind::uniform, shape, draw.seed, draw.counter);
+}
+
 void DrawAsTensor::run(kernels::Stream& stream, Inputs /*inputs*/, Outputs outputs) const {
   const kernels::Buffer words = buffer_of(outputs[0]);
   kernels::fill(stream, number_source(static_cast<int64_t>(draw.seed)), words.slice(0, 0, 1));

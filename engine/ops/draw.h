@@ -1,4 +1,4 @@
-// Random numbers for a primitive whose own kernel draws them, and not a formula.
+// Random numbers for a primitive whose own kernel draws them, or for several formulas that share a draw.
 #pragma once
 
 #include <ferry/random.h>
@@ -10,6 +10,8 @@
 
 namespace ferry {
 
+class Argument;
+
 /// One use of a generator. With an element's index it decides that element's random number.
 struct Draw {
   std::uint64_t seed = 0, counter = 0;
@@ -17,6 +19,9 @@ struct Draw {
 
 /// Calls `use` with the generator's next draw. The generator advances only if that succeeds.
 Tensor with_next_draw(Generator& generator, const std::function<Tensor(const Draw&)>& use);
+
+/// As an argument of a formula: a number in [0, 1) for each element of `shape`.
+Argument uniform_numbers(const Draw& draw, const Shape& shape);
 
 /// A draw as the i64 tensor {seed, counter}. A kernel must read it from there, since each replay of a compiled step has
 /// another (engine/compile/ir/draws.h).

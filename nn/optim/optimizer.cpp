@@ -12,7 +12,6 @@
 #include "engine/tensor/deferred.h"
 #include "engine/tensor/sharded.h"
 #include "engine/tensor/staged_writes.h"
-#include "kernels/support/hash.h"
 #include "nn/optim/optimizer_rule.h"
 #include "nn/optim/rate_history.h"
 #include "nn/support/atomic_load.h"
@@ -103,7 +102,7 @@ struct Optimizer::State {
   RateHistory rate_history = {};
 
   /// Its seed is fixed, so that replicas round alike whatever else their processes draw.
-  Generator generator = {.seed = Hash().add(rule().name).value()};
+  Generator generator = {.seed = 0x5EED0E0000000000U + static_cast<unsigned char>(rule().name.front())};
 
   const Rule& rule() const { return updater.rule(); }
 

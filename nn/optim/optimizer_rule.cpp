@@ -150,8 +150,7 @@ void Updater::run(std::span<Slot* const> slots, double weight_decay, const Tenso
     for (const Scalar& number : numbers) arguments.push_back(number);
     if (direction.defined()) arguments.push_back(direction);
     if (narrowing.draws()) {
-      arguments.push_back(
-          Argument::generated(kernels::Source::Kind::uniform, slot.parameter.shape(), draw.seed, draw.counter));
+      arguments.push_back(uniform_numbers(draw, slot.parameter.shape()));
       arguments.push_back(slot.phase);
     }
     formulas.move.bind(arguments).computed_in(dtype).into(moves[i].targets);
