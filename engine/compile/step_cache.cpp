@@ -9,9 +9,13 @@
 
 #include "engine/autograd/lost_history.h"
 #include "engine/compile/ir/draws.h"
+#include "engine/compile/memory_budget.h"
+#include "engine/compile/passes/memory_passes.h"
 #include "engine/compile/passes/passes.h"
 #include "engine/compile/replay/call.h"
+#include "engine/compile/replay/carried_copies.h"
 #include "engine/compile/replay/executable.h"
+#include "engine/compile/replay/rehearsal.h"
 #include "engine/compile/trace/check.h"
 #include "engine/compile/trace/recorder.h"
 #include "engine/dispatch/decomposed.h"
@@ -54,6 +58,8 @@ struct Entry {
   Decompositions decompositions;
   Program as_traced;                                      // only for the check
   std::size_t bytes = arena_bytes(executable.program());  // on all devices
+  CarriedCopies copies = {};
+  bool is_new = true;
 };
 
 /// Gives memory to the tensors that a step keeps. Unless its program then runs, they lose it again, so that reading
@@ -104,6 +110,7 @@ struct StepCache::State {
   CompileOptions options;
   std::mutex mutex = {};
   Arena arena = {};
+  CarriedCopies::Shared copies = {};
   std::list<Entry> entries = {};  // the latest first
   std::map<std::string, int> leaks = {};
   std::size_t traces = 0;
@@ -125,7 +132,12 @@ struct StepCache::State {
     ++traces;
     Program as_traced = options.check ? made.program : Program();
     lower_draws(made.program);
-    optimize(made.program, options.log);
+    if (options.memory_budget) {
+      optimize_within(made.program, made.guards_and_effects, *options.memory_budget, options.log);
+    } else {
+      rewrite_trace(made.program, Goal::speed, options.log);
+      optimize(made.program, options.log);
+    }
     choose_direct(made.guards_and_effects, made.program);
     entries.push_front({std::move(signature), std::move(made.guards_and_effects), Executable(std::move(made.program)),
                         std::move(made.rest_of_results), std::move(made.numbers), std::move(decompositions),
@@ -169,9 +181,12 @@ struct StepCache::State {
     Frame frame(entry.executable.program(), arena);
     const std::vector<Tensor> inputs = begin_call(entry.guards_and_effects, frame, arguments);
     if (has_dropped) trim();  // only now, when the gradients that the step replaces need not move
+    entry.copies.begin_call(entry.executable.program(), frame, copies);
     entry.executable.prepare(frame);
     copy_in(entry.guards_and_effects, frame, entry.executable.program(), inputs);
     try {
+      const auto compiling =
+          std::exchange(entry.is_new, false) ? compile_primitives_ahead(entry.executable.program(), frame) : nullptr;
       entry.executable.run(frame, profile);
     } catch (const Error& error) {
       if (const auto& peers = entry.guards_and_effects.peers) {
@@ -181,6 +196,7 @@ struct StepCache::State {
     }
     if (profile != nullptr) profile->decompositions = entry.decompositions;
     Results results{finish_call(entry.guards_and_effects, frame, inputs), entry.rest_of_results};
+    entry.copies.finish_call();
     entry.guards_and_effects.lose_histories(rewritten);
     return results;
   }

@@ -88,7 +88,8 @@ struct ScaledMatmul final : Op {
                             !is_deterministic()};
     std::optional<kernels::BlasMatrix> bias;  // a rank's term of a sum is f32, and then so must the bias be
     if (in.size() > kBias) {
-      const kernels::Buffer row = kernels::dense_buffer(buffer_of(in[kBias]).data, dtype, {1, 1, in[kBias].numel()});
+      const kernels::Buffer row =
+          kernels::dense_buffer(buffer_of(in[kBias]).data, in[kBias].dtype(), {1, 1, in[kBias].numel()});
       problem.bias = bias.emplace(stream, row, out[0].dtype()).buffer.data;
     }
     const kernels::Fp8Scaling scaling{buffer_of(in[2]).data, buffer_of(in[3]).data, fast_accumulation};

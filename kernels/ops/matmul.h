@@ -15,6 +15,9 @@ struct Matmul {
   const void* bias = nullptr;
   bool timed = false;  // whether a GPU may choose its kernel by timing, which another run may do differently
   bool tf32 = false;   // whether a GPU may round f32 operands to TF32
+
+  /// A `bias` that is `out` itself stands for all of it: out += a x b.
+  bool accumulates() const { return bias == out.data; }
 };
 
 void matmul(CpuStream& stream, const Matmul& operands);

@@ -97,10 +97,17 @@ struct RandomStream {
   std::vector<int> blocks = {};
 };
 
+/// A captured block that holds the elements of another in a narrower dtype, both before a call and after it.
+struct CarriedCast {
+  int source, copy;
+  DType from, to;
+};
+
 struct Program {
   std::vector<Block> blocks = {{.kept = true}};
   std::vector<Instruction> instructions = {};
   std::vector<RandomStream> streams = {};
+  std::vector<CarriedCast> carried = {};
 
   int add_block(std::size_t bytes, const Device& device);
 

@@ -19,14 +19,30 @@ void eliminate_dead_code(Program& program);
 /// Drops a fusion that repeats one shortly before it.
 void eliminate_common_subexpressions(Program& program);
 
+/// Lets a weight gradient's matmul add to the sum of earlier ones.
+void accumulate_in_matmuls(Program& program);
+
 /// Joins fusions that pass values to one another, or read the same ones.
 void fuse(Program& program);
+
+/// Drops a cast that did not fuse, by letting the fusions before it store, or those after it load, the narrow dtype.
+void fold_casts(Program& program);
+
+/// Gives each value that a fusion overwrites a block of its own.
+void split_live_ranges(Program& program);
 
 /// Computes a value again where that moves no more bytes than loading it.
 void rematerialize_cheap_values(Program& program);
 
 /// Frees a value that is held over the peak of memory, if a later kernel reads all that it is made from anyway.
 void rematerialize_activations(Program& program);
+
+/// Holds a narrow term over the peak in place of a wide sum, such as every other one of a residual stream, if that
+/// moves no more bytes.
+void rematerialize_residuals(Program& program);
+
+/// Lets an update that overwrites a carried cast wait for the fusion that the cast's last matmul may move into.
+void delay_carried_casts(Program& program);
 
 /// Moves a matmul into the fusion that reads it first, where one kernel for both is quicker.
 void fuse_matmuls(Program& program);
@@ -55,10 +71,15 @@ struct Pass {
 inline constexpr Pass kPipeline[] = {
     {"lower_formulas", lower_formulas, true},
     {"eliminate_common_subexpressions", eliminate_common_subexpressions, true},
+    {"accumulate_in_matmuls", accumulate_in_matmuls},
     {"fuse", fuse, true},
+    {"fold_casts", fold_casts},
+    {"split_live_ranges", split_live_ranges},
     {"rematerialize_cheap_values", rematerialize_cheap_values},
     {"rematerialize_activations", rematerialize_activations},
     {"fuse", fuse},
+    {"rematerialize_residuals", rematerialize_residuals},
+    {"delay_carried_casts", delay_carried_casts},
     {"fuse_matmuls", fuse_matmuls},
     {"split_column_reductions", split_column_reductions},
     {"fuse", fuse},

@@ -14,6 +14,7 @@
 #include <functional>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -27,6 +28,10 @@ struct CompileOptions {
   std::size_t cache_size = 8;   // how many traces are kept; the one that was used longest ago goes first
   std::ostream* log = nullptr;  // receives the program as it is traced, and after each pass that changes it
   bool check = false;           // traces again at each call, and throws at the first op that differs from the replay's
+
+  /// The most bytes that a call may use on each device, with the weights, the optimizer's state and its arguments. The
+  /// step recomputes what it must to fit, or throws OutOfMemory with the budget that it needs.
+  std::optional<std::size_t> memory_budget = {};
 };
 
 /// The kernels of one call, run one at a time. It prints as a table.

@@ -57,13 +57,16 @@ void multiply(Gemm gemm, const BlasMatrix& a, const BlasMatrix& b, const Buffer&
 }  // namespace
 
 void matmul(CpuStream& stream, const Matmul& operands) {
-  if (cpu::try_few_row_matmul(stream, operands) || cpu::try_half_matmul(stream, operands)) return;
+  const bool accumulates = operands.accumulates();
+  if (!accumulates && (cpu::try_few_row_matmul(stream, operands) || cpu::try_half_matmul(stream, operands))) return;
   const DType stored = operands.out.dtype, dtype = wide(stored);
   const BlasMatrix a(stream, operands.a, dtype), b(stream, operands.b, dtype);
   const Scratch widened(stream, dtype == stored ? 0 : numel(operands.out.shape) * itemsize(dtype));
   const Buffer out = dtype == stored ? operands.out : dense_buffer(widened.data(), dtype, operands.out.shape);
   const bool biased = operands.bias != nullptr;
-  if (biased) copy(stream, dense_buffer(const_cast<void*>(operands.bias), operands.a.dtype, {out.shape[2]}), out);
+  if (accumulates && dtype != stored) copy(stream, operands.out, out);
+  if (biased && !accumulates)
+    copy(stream, dense_buffer(const_cast<void*>(operands.bias), operands.a.dtype, {out.shape[2]}), out);
   if (dtype == f32) {
     multiply<float>(cpu::blas().cblas_sgemm, a, b, out, biased, operands.timed);
   } else {

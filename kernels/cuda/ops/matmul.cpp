@@ -203,6 +203,7 @@ class Plan {
     }
     if (call.left_scale != nullptr)
       set_scales(operation_, call.stream.checked(call.left_scale), call.stream.checked(call.right_scale));
+    if (call.adds) choices_.resize(1);  // each trial would add again
     if (choices_.size() > 1) keep_quickest(call);
     call.stream.maybe_stall();
     check(launch(call, 0));
@@ -281,7 +282,7 @@ void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& 
                   describe(b.buffer, b.transposed, b.leading),
                   describe(a.buffer, a.transposed, a.leading),
                   describe(out, false, out.shape[2]),
-                  operands.bias != nullptr && alignment_of(operands.bias) >= 16,
+                  operands.bias != nullptr && !operands.accumulates() && alignment_of(operands.bias) >= 16,
                   operands.timed && is_worth_timing(operands)};
   problem.tf32 = operands.tf32 && problem.dtype == f32;
   problem.fast_accumulation = scaling.fast_accumulation;
@@ -295,8 +296,8 @@ void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& 
   if (problem.bias && !device.plan(problem).supported()) problem.bias = false;
   // A bias that no algorithm will add is written first, and the matmul added to it.
   const bool prefill = operands.bias != nullptr && !problem.bias;
-  if (prefill) copy(stream, dense_buffer(const_cast<void*>(operands.bias), out.dtype, {out.shape[2]}), out);
-  problem.timed = problem.timed && !prefill;  // each trial would add to it
+  if (prefill && !operands.accumulates())
+    copy(stream, dense_buffer(const_cast<void*>(operands.bias), out.dtype, {out.shape[2]}), out);
   device.plan(problem).run({device.handle, stream, b.buffer.data, a.buffer.data, problem.bias ? operands.bias : nullptr,
                             out.data, prefill, scaling.of_b, scaling.of_a});
 }
@@ -304,6 +305,7 @@ void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& 
 }  // namespace
 
 void matmul(CudaStream& stream, const Matmul& operands) {
+  if (operands.accumulates()) return call_library(stream, operands);
   if (numel(operands.out.shape) <= kMostTerms / operands.a.shape[2]) return sum_terms(stream, operands);
   if (operands.bias == nullptr || operands.out.dtype == operands.a.dtype) return call_library(stream, operands);
   // cuBLASLt writes f32 straight from half factors, but then takes its bias in f32 too.

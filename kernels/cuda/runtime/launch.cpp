@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "kernels/cuda/runtime/gpu.h"
-#include "kernels/runtime/settings.h"
+#include "kernels/cuda/runtime/rehearsal.h"
 #include "kernels/support/immortal.h"
 
 namespace ferry::kernels::cuda {
@@ -53,7 +53,8 @@ Kernel add_kernel(CudaStream& stream, const std::string& key, const Cubin& cubin
 // No lock is held while compiling, so other threads go on. Two that want one new kernel both compile it.
 Kernel load_kernel(CudaStream& stream, const std::string& key, const std::function<KernelSource()>& source) {
   if (const Kernel known = find_kernel(stream, key)) return known;
-  return add_kernel(stream, key, compile_cached(source(), stream.gpu().architecture(), settings().cache_directory));
+  const std::optional<Cubin> cubin = cubin_of(source(), stream.gpu().architecture());
+  return cubin ? add_kernel(stream, key, *cubin) : nullptr;
 }
 
 KernelSource ParamsType::required_of(KernelSource source) const {
@@ -98,7 +99,7 @@ void fail_nest_too_large(std::size_t buffers, std::size_t rank) {
 
 void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments, Blocks blocks,
                  std::size_t shared_bytes) {
-  if (grid.x == 0 || grid.y == 0) return;
+  if (grid.x == 0 || grid.y == 0 || is_rehearsing()) return;
   if (grid.x > std::numeric_limits<int>::max() || grid.y > std::numeric_limits<std::uint16_t>::max()) {
     fail("launch", "a grid of ", grid.x, " x ", grid.y, " blocks is more than a GPU takes; split the tensor");
   }
