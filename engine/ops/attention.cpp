@@ -51,75 +51,41 @@ AttentionRule simplified(AttentionRule rule, const AttentionInputs& in) {
   return rule;
 }
 
-/// Why `on_gpu_kernels` cannot take the inputs, or null.
-const char* gpu_obstacle(const AttentionInputs& in, const AttentionRule& rule) {
-  if (in.q.dtype() == wide(in.q.dtype())) return "the GPU's kernels take only bf16 and f16";
-  if (rule.dropout > 0) return "the GPU's kernels have no dropout";
-  if (in.bias.defined() && in.bias.requires_grad() && is_grad_enabled()) {
-    return "the GPU's kernels give a bias no gradient";
+/// Why a GPU's kernels are not asked, or null.
+const char* gpu_obstacle(const AttentionInputs& in) {
+  constexpr int64_t kShortSide = 128;  // up to here the scores are about as large as the inputs
+  if (in.q.dtype() == f64) return "the GPU's kernels do not take f64";
+  if (in.q.dtype() == f32 && std::min(in.q.size(-2), in.k.size(-2)) <= kShortSide) {
+    return "in f32 the GPU's kernels run only for more than 128 queries and keys";
   }
   if (in.q.numel() == 0 || in.v.numel() == 0) return "a tensor is empty";
-  // Decoding may have a new length each time, and building a kernel would cost far more than it saves.
-  if (in.q.size(-2) == 1 || in.k.size(-2) == 1) return "the GPU's kernels need at least two queries and two keys";
   if (in.q.size(-1) % kAttentionAlignment != 0 || in.v.size(-1) % kAttentionAlignment != 0) {
     return "the GPU's kernels need widths that divide by 8";
-  }
-  if (needs_score_mask(in, rule) && in.k.size(-2) % kAttentionAlignment != 0) {
-    return "with more than a causal mask, the GPU's kernels need a number of keys that divides by 8";
   }
   return nullptr;
 }
 
-Tensor with_heads_repeated(const Tensor& x, int64_t heads) {
-  if (x.size(1) == heads) return x;
-  return flatten(expand(unsqueeze(x, 2), {x.size(0), x.size(1), heads / x.size(1), x.size(2), x.size(3)}), 1, 2);
-}
-
-/// The GPU's kernels know only plain heads, causality and a bias. So grouped heads are repeated, and all else that
-/// hides keys goes into the bias.
-Tensor on_gpu_kernels(const AttentionInputs& in, const AttentionRule& rule) {
-  const DType dtype = in.q.dtype();
-  const auto per_head = [&](const Tensor& x) {
-    return with_aligned_rows(with_heads_repeated(filled_part(x, in.key_lengths, dtype), in.q.size(1)));
-  };
-  AttentionInputs plain{with_aligned_rows(in.q), per_head(in.k), per_head(in.v)};
-  if (!needs_score_mask(in, rule)) return flash_attention(plain, rule);
-
-  // The kernels need a finite bias in a half type. Softmax is shift invariant, so each row is shifted to a maximum of
-  // zero. A fully masked row gets a zero bias instead, and its result is zeroed afterwards.
-  static const Formula shifted(kAttentionCall, Result::floating, [](Expr bias, Expr row_max, Expr floor) {
-    return where(row_max == -kInfinity, 0, maximum(bias - row_max, floor));
-  });
-  Shape shape{1, 1, in.q.size(2), in.k.size(2)};
-  for (const Tensor& x : {in.bias, in.mask, in.key_lengths, in.document_offsets}) {
-    if (x.defined()) shape = broadcast_shapes(kAttentionCall, shape, {x.size(0), x.size(1), 1, 1});
-  }
-  const Tensor full = masked_scores(0, shape, in, rule), row_max = max(full, -1, true);
-  const double floor = dtype == f16 ? -65504 : -1e30;
-  plain.bias = shifted.with(full, row_max, floor).as(dtype).laid_out(Layout::row_major(shape)).run();
-  const Tensor out = flash_attention(plain, {rule.scale});
-  static const Formula zeroed(kAttentionCall, Result::floating,
-                              [](Expr out, Expr row_max) { return where(row_max == -kInfinity, 0, out); });
-  return zeroed.with(out, row_max).as(dtype).laid_out(heads_inside(out.shape())).run();
+AttentionInputs for_gpu_kernels(AttentionInputs in) {
+  for (Tensor* x : {&in.q, &in.k, &in.v}) *x = with_aligned_rows(*x);
+  if (!in.bias.defined()) return in;
+  // A block sums all of the gradient of its tile of the bias. One row for all heads would leave the GPU few blocks.
+  const bool is_narrow = in.bias.size(2) == 1 && in.bias.requires_grad() && is_grad_enabled();
+  if (is_narrow || in.bias.dtype() == f64) in.bias = in.bias.to(f32);
+  if (is_narrow) in.bias = expand(in.bias, {in.q.size(0), in.q.size(1), 1, in.bias.size(3)});
+  return in;
 }
 
 Tensor attention_of_four_dims(const AttentionInputs& in, const AttentionRule& rule) {
   const DType dtype = in.q.dtype();
-  if (!in.q.device().is_cuda()) {
-    // Backward reads the kernel's result, so the caller gets another, which it is free to write.
-    const Tensor out = flash_attention(with_group_dim(in), rule);
-    return out.dtype() == dtype && out.requires_grad() ? out.clone() : out.to(dtype);
+  const bool on_gpu = in.q.device().is_cuda();
+  if (const char* obstacle = on_gpu ? gpu_obstacle(in) : nullptr) {
+    note_decomposition(kAttentionCall, obstacle);
+    return decomposed_attention(with_group_dim(in), rule).to(dtype);
   }
-  if (in.q.size(-2) == 1 && in.q.size(-1) % kAttentionAlignment == 0 && in.v.size(-1) % kAttentionAlignment == 0) {
-    // One query goes to the kernels as it is.
-    AttentionInputs aligned = in;
-    for (Tensor* x : {&aligned.q, &aligned.k, &aligned.v}) *x = with_aligned_rows(*x);
-    return flash_attention(with_group_dim(aligned), rule);
-  }
-  const char* obstacle = gpu_obstacle(in, rule);
-  if (obstacle == nullptr) return on_gpu_kernels(in, rule);
-  note_decomposition(kAttentionCall, obstacle);
-  return decomposed_attention(with_group_dim(in), rule).to(dtype);
+  // Backward reads the kernel's result. The caller gets another, which it is free to write, except in a half type on a
+  // GPU, where the copy would cost too much.
+  const Tensor out = flash_attention(with_group_dim(on_gpu ? for_gpu_kernels(in) : in), rule);
+  return dtype == wide(dtype) && out.requires_grad() ? out.clone() : out.to(dtype);
 }
 
 }  // namespace

@@ -49,13 +49,44 @@ std::pair<Tensor, Tensor> keys_in_reach(const AttentionInputs& in, const Attenti
   return {first, end - 1};
 }
 
+/// scale * products + bias, and -inf where the key is hidden.
+Tensor masked_scores(const Tensor& products, const AttentionInputs& in, const AttentionRule& rule) {
+  static const Formula formula(kAttentionCall, Result::floating,
+                               [](Expr x, Expr scale, Expr bias, Expr allowed, Expr key, Expr first, Expr last) {
+                                 const Expr seen = logical_and(allowed, logical_and(first <= key, key <= last));
+                                 return where(seen, x * scale + bias, -kInfinity);
+                               });
+  const auto given_or = [](const Tensor& x, int otherwise) { return x.defined() ? Argument(x) : Argument(otherwise); };
+  const auto [first, last] = limits_reach(in, rule) ? keys_in_reach(in, rule) : std::pair<Tensor, Tensor>();
+  const Shape& shape = products.shape();
+  const bool by_position = rule.causal || last.defined();
+  const auto along = [&](std::size_t from_end) {
+    return by_position ? Argument::position(shape, shape.size() - from_end) : Argument(0);
+  };
+  return formula
+      .with(products, rule.scale, given_or(in.bias, 0), given_or(in.mask, 1), along(1), given_or(first, 0),
+            last.defined() ? Argument(last) : along(2))
+      .laid_out(Layout::row_major(shape))
+      .run();
+}
+
+/// Keys or values as `dtype`, with zeros from their lengths on: the rest of a cache may hold anything, and 0 * NaN is
+/// NaN.
+Tensor filled_part(const Tensor& x, const Tensor& key_lengths, DType dtype) {
+  static const Formula formula(kAttentionCall, Result::floating,
+                               [](Expr value, Expr key, Expr length) { return where(key < length, value, 0); });
+  if (!key_lengths.defined()) return x.to(dtype);
+  return formula.with(x, Argument::position(x.shape(), x.shape().size() - 2), key_lengths).as(dtype).run();
+}
+
 /// Half types are widened: an error of one ulp in a score would move its softmax weight by many.
 /// A scale below 1 goes on q, since the matmul might overflow without it.
 Tensor attention_weights(const AttentionInputs& in, const Tensor& wide_keys, AttentionRule rule) {
   const Tensor queries = std::abs(rule.scale) < 1 ? widened(in.q) * std::exchange(rule.scale, 1) : widened(in.q);
   const Tensor products = grouped_matmul(queries, transposed(wide_keys));
-  if (rule.scale == 1 && !rule.causal && !needs_score_mask(in, rule)) return softmax(products, -1);
-  return softmax(masked_scores(products, products.shape(), in, rule).to(products.dtype()), -1);
+  const bool has_mask = rule.causal || in.bias.defined() || in.mask.defined() || limits_reach(in, rule);
+  if (rule.scale == 1 && !has_mask) return softmax(products, -1);
+  return softmax(masked_scores(products, in, rule).to(products.dtype()), -1);
 }
 
 /// `dropout` with the rule's draw.
@@ -69,37 +100,6 @@ Tensor with_dropout(const Tensor& x, const AttentionRule& rule) {
 }
 
 }  // namespace
-
-bool needs_score_mask(const AttentionInputs& in, const AttentionRule& rule) {
-  return in.bias.defined() || in.mask.defined() || limits_reach(in, rule);
-}
-
-Tensor masked_scores(const Operand& products, const Shape& shape, const AttentionInputs& in,
-                     const AttentionRule& rule) {
-  static const Formula formula(kAttentionCall, Result::floating,
-                               [](Expr x, Expr scale, Expr bias, Expr allowed, Expr key, Expr first, Expr last) {
-                                 const Expr seen = logical_and(allowed, logical_and(first <= key, key <= last));
-                                 return where(seen, x * scale + bias, -kInfinity);
-                               });
-  const auto given_or = [](const Tensor& x, int otherwise) { return x.defined() ? Argument(x) : Argument(otherwise); };
-  const auto [first, last] = limits_reach(in, rule) ? keys_in_reach(in, rule) : std::pair<Tensor, Tensor>();
-  const bool by_position = rule.causal || last.defined();
-  const auto along = [&](std::size_t from_end) {
-    return by_position ? Argument::position(shape, shape.size() - from_end) : Argument(0);
-  };
-  return formula
-      .with(products, rule.scale, given_or(in.bias, 0), given_or(in.mask, 1), along(1), given_or(first, 0),
-            last.defined() ? Argument(last) : along(2))
-      .laid_out(Layout::row_major(shape))
-      .run();
-}
-
-Tensor filled_part(const Tensor& x, const Tensor& key_lengths, DType dtype) {
-  static const Formula formula(kAttentionCall, Result::floating,
-                               [](Expr value, Expr key, Expr length) { return where(key < length, value, 0); });
-  if (!key_lengths.defined()) return x.to(dtype);
-  return formula.with(x, Argument::position(x.shape(), x.shape().size() - 2), key_lengths).as(dtype).run();
-}
 
 Tensor decomposed_attention(const AttentionInputs& in, const AttentionRule& rule) {
   const DType dtype = wide(in.q.dtype());

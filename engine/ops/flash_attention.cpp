@@ -17,6 +17,8 @@ namespace {
 using Problem = kernels::Attention;
 using ProblemSlots = SmallVector<Problem::Slot, 8>;
 
+constexpr int64_t kKeysInWord = 64;  // of `Problem::kept`
+
 void describe_operand(Problem& problem, Problem::Slot slot, const Layout& layout, DType dtype) {
   const bool grouped = layout.shape.size() == 5;
   problem.dtypes[slot] = dtype;
@@ -52,18 +54,19 @@ struct Flash : Op {
     for (const auto& [slot, name] : {std::pair(Problem::bias, "bias"),
                                      {Problem::mask, "mask"},
                                      {Problem::key_lengths, "key_lengths"},
-                                     {Problem::document_offsets, "document_offsets"}}) {
-      if (std::ranges::find(reads, slot) != reads.end()) all.emplace_back(name, true);
+                                     {Problem::document_offsets, "document_offsets"},
+                                     {Problem::kept, "kept"}}) {
+      if (uses(slot)) all.emplace_back(name, true);
     }
     return all;
   }
 
   OpClass op_class() const override { return OpClass::per_sample; }
 
-  /// Along batch and heads. A CPU can also take a part of a group or of the queries, which leaves partial gradients.
+  /// Along batch and heads. A part of a group or of the queries leaves partial gradients, which must not be packed.
   Axes axes(Inputs in, Outputs out) const override {
     const Shape& whole = in[0].shape();
-    const std::size_t rows = whole.size() - 2, splittable = in[0].device().is_cuda() ? 2 : rows + 1;
+    const std::size_t rows = whole.size() - 2, splittable = out.size() < writes.size() ? 2 : rows + 1;
     const auto labels = [&](Problem::Slot slot, const Tensor& x) {
       const bool of_keys = slot == Problem::k || slot == Problem::v || slot == Problem::dk || slot == Problem::dv;
       return Axes::labels(x.shape(), whole, [&](std::size_t d) {
@@ -109,6 +112,10 @@ struct Flash : Op {
   virtual Specs results_of(Inputs in) const { return infer(in); }
 
  protected:
+  bool uses(Problem::Slot slot) const {
+    return std::ranges::find(reads, slot) != reads.end() || std::ranges::find(writes, slot) != writes.end();
+  }
+
   Tensor input_in(Problem::Slot slot, Inputs in) const {
     const auto* found = std::ranges::find(reads, slot);
     return found == reads.end() ? Tensor() : in[found - reads.begin()];
@@ -163,10 +170,10 @@ bool are_packed(Inputs in) {
     const Layout& next = impl(in[i]).layout;
     return next.shape == q.shape && next.strides == q.strides && next.offset == q.offset + i * q.shape[1] * q.shape[3];
   };
-  return follows(1) && follows(2);
+  return q.shape.size() == 4 && follows(1) && follows(2) && !is_split_along(in[0], 2);
 }
 
-/// Inputs: the forward op's, then out, log_sum and d_out. Outputs: the gradients of q, k, v and, if `of_bias`, the
+/// Inputs: the forward op's inputs and outputs, then d_out. Outputs: the gradients of q, k, v and, if `of_bias`, the
 /// bias. If `packed`, the three are one tensor, concatenated along the heads, which the backward of the projection's
 /// split can use without a copy.
 struct FlashGradient final : Flash {
@@ -174,7 +181,8 @@ struct FlashGradient final : Flash {
       : Flash(forward.rule, forward.origin, forward.reads, {Problem::dq, Problem::dk, Problem::dv}),
         of_bias(of_bias),
         packed(packed) {
-    for (const Problem::Slot slot : {Problem::out, Problem::log_sum, Problem::d_out}) reads.push_back(slot);
+    for (const Problem::Slot slot : forward.writes) reads.push_back(slot);
+    reads.push_back(Problem::d_out);
     if (of_bias) writes.push_back(Problem::d_bias);
   }
   bool of_bias, packed;
@@ -188,7 +196,8 @@ struct FlashGradient final : Flash {
     const Shape& q = in[0].shape();
     if (packed) return {{heads_inside({q[0], 3 * q[1], q[2], q[3]}), in[0].dtype()}};
     Specs gradients;
-    for (const Tensor& x : in.first(writes.size())) gradients.push_back({result_layout(in, x.shape()), x.dtype()});
+    for (const Tensor& x : in.first(3)) gradients.push_back({result_layout(in, x.shape()), x.dtype()});
+    if (of_bias) gradients.push_back({Layout::row_major(in[3].shape()), in[3].dtype()});
     return gradients;
   }
 
@@ -214,14 +223,19 @@ struct FlashGradient final : Flash {
   }
 };
 
-/// Outputs: the result, and each row's log of the sum of exp(score), which only `backward` reads.
+/// Outputs: the result, and for `backward` each row's log of the sum of exp(score) and, if `stores_kept`, a bit for
+/// each weight that says whether dropout kept it.
 struct FlashAttention final : Flash {
-  FlashAttention(const AttentionRule& rule, const Problem::Origin& origin, ProblemSlots reads)
-      : Flash(rule, origin, std::move(reads), {Problem::out, Problem::log_sum}) {}
+  FlashAttention(const AttentionRule& rule, const Problem::Origin& origin, ProblemSlots reads, bool stores_kept)
+      : Flash(rule, origin, std::move(reads), {Problem::out, Problem::log_sum}) {
+    if (stores_kept) writes.push_back(Problem::kept);
+  }
 
   std::string_view kind() const override { return "attention"; }
   std::string_view name() const override { return kAttentionCall; }
-  Saves saves(const Needs& /*needs*/) const override { return {.inputs = ~0ULL, .outputs = 0b11}; }
+  Saves saves(const Needs& /*needs*/) const override {
+    return {.inputs = ~0ULL, .outputs = uses(Problem::kept) ? 0b111U : 0b11U};
+  }
   bool is_differentiable(std::size_t output) const override { return output == 0; }
   OpPointer for_piece(const Piece& piece) const override { return moved_to(piece, *this); }
 
@@ -230,12 +244,19 @@ struct FlashAttention final : Flash {
     const DType dtype = in[0].dtype();
     Shape out = in[0].shape(), log_sum = out;
     out.back() = in[2].size(-1);
-    log_sum.back() = kernels::log_sum_terms(on_gpu);
-    return {{result_layout(in, out), on_gpu ? dtype : wide(dtype)}, {Layout::row_major(log_sum), wide(dtype)}};
+    log_sum.back() = kernels::log_sum_terms(on_gpu, dtype, uses(Problem::bias));
+    Specs specs{{result_layout(in, out), on_gpu ? dtype : wide(dtype)}, {Layout::row_major(log_sum), wide(dtype)}};
+    if (!uses(Problem::kept)) return specs;
+    // The queries are innermost, so that a tile's bits lie together.
+    out.back() = kernels::ceil_div(in[1].size(-2), kKeysInWord);
+    specs.push_back({Layout::in_order(out, out.size() == 4 ? Shape{2, 3, 1, 0} : Shape{3, 4, 2, 1, 0}), i64});
+    return specs;
   }
 
   std::optional<Tensors> decompose(Inputs in) const override {
-    return Tensors{decomposed_attention(named(in), rule).to(infer(in)[0].dtype), Tensor()};
+    Tensors outputs(writes.size());
+    outputs[0] = decomposed_attention(named(in), rule).to(infer(in)[0].dtype);
+    return outputs;
   }
 
   Tensors backward(const Backward& pass) const override {
@@ -244,7 +265,7 @@ struct FlashAttention final : Flash {
     Tensors inputs;
     for (std::size_t i = 0; i < pass.input_count(); ++i) inputs.push_back(pass.input(i));
     inputs.push_back(out);
-    inputs.push_back(pass.output(1));
+    for (std::size_t i = 1; i < writes.size(); ++i) inputs.push_back(pass.output(i));
     inputs.push_back(on_gpu ? with_aligned_rows(with_layout(pass.grad(), impl(out).layout)) : pass.grad());
     const bool of_bias = reads.size() > 3 && reads[3] == Problem::bias && pass.needs(3);
     const bool packed = on_gpu && !of_bias && are_packed(inputs);
@@ -253,12 +274,22 @@ struct FlashAttention final : Flash {
   }
 };
 
+/// Drawing is most of the time of a GPU's attention with dropout, and backward would draw twice more. So a bit is kept
+/// for each weight, as long as the bits are no larger than q, k, v and the result in a half type.
+bool is_worth_storing_kept(const AttentionInputs& in, const AttentionRule& rule) {
+  constexpr int64_t kBitsForEachFeature = int64_t{4} * 16;
+  const bool has_backward = in.q.requires_grad() || in.k.requires_grad() || in.v.requires_grad() ||
+                            (in.bias.defined() && in.bias.requires_grad());
+  return rule.dropout > 0 && in.q.device().is_cuda() && has_backward && is_grad_enabled() &&
+         in.k.size(-2) / kBitsForEachFeature <= in.q.size(-1);
+}
+
 }  // namespace
 
 Tensor with_aligned_rows(const Tensor& x) {
   const Layout& layout = impl(x).layout;
-  bool fits = layout.strides[3] == 1 && layout.offset % kAttentionAlignment == 0;
-  for (std::size_t d = 0; d < 3; ++d) {
+  bool fits = layout.strides.back() == 1 && layout.offset % kAttentionAlignment == 0;
+  for (std::size_t d = 0; d + 1 < layout.shape.size(); ++d) {
     fits = fits && (layout.shape[d] == 1 || (layout.strides[d] > 0 && layout.strides[d] % kAttentionAlignment == 0));
   }
   return fits ? x : Formula::identity().bind({x}, "contiguous").laid_out(heads_inside(x.shape())).run();
@@ -288,7 +319,8 @@ Tensor flash_attention(const AttentionInputs& inputs, const AttentionRule& rule)
     const Strides by = kernels::row_major(scores);
     origin.score_strides = {by[0], by[1], by[2], by[by.size() - 2]};
   }
-  return apply_all(std::make_shared<const FlashAttention>(rule, origin, slots), tensors)[0];
+  return apply_all(std::make_shared<const FlashAttention>(rule, origin, slots, is_worth_storing_kept(inputs, rule)),
+                   tensors)[0];
 }
 
 }  // namespace ferry

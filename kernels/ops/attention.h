@@ -7,6 +7,7 @@
 #include <compare>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <string>
 
 namespace ferry::kernels {
@@ -36,6 +37,7 @@ struct Attention {
     key_lengths,       // i64, one column: the keys from there on are not read
     document_offsets,  // i64, one rising row: a query sees no key across one of them
     draw,              // i64, one row: the seed and the counter of dropout's generator
+    kept,              // i64: bit j of column c says whether dropout keeps key 64 c + j. Forward writes it for backward
     kSlots
   };
   using Addresses = std::array<void*, kSlots>;
@@ -72,7 +74,9 @@ struct Attention {
     window,
     last_key_alignment,
     split_queries,
-    two_term_log_sum
+    two_term_log_sum,
+    stored_dropout,
+    wide_gradients
   };
 
   DType dtype = bf16;  // of q, k and v
@@ -87,11 +91,14 @@ struct Attention {
   std::array<Operand, kSlots> operands = {};
   std::array<std::int64_t, kSlots> group_strides = {};  // between the query heads of a group; 0 if they share it
 
-  /// On a GPU log_sum is f32, and the others are `dtype`. On a CPU out, d_out and log_sum are wide, the bias is of any
-  /// floating dtype, and a gradient has its input's dtype or the wide one.
+  /// log_sum is wide, the bias is of any floating dtype (not f64 on a GPU), and a gradient has its input's dtype or the
+  /// wide one. out and d_out are `dtype` on a GPU, and wide on a CPU.
   std::array<DType, kSlots> dtypes = {};
 
   bool has(Slot slot) const { return operands[slot].shape[0] > 0; }
+
+  /// The operand as [batch, heads, rows, columns], with the query heads of a group side by side, if its strides allow.
+  std::optional<Operand> with_joined_heads(Slot slot) const;
 
   /// How a kernel says what it accepts: the name of a feature that the problem needs and that is not among `offered`,
   /// or null. So a kernel refuses any feature that is newer than it is.
@@ -101,8 +108,10 @@ struct Attention {
 };
 
 /// The columns of log_sum, which add up to it. Two keep the row's greatest score apart from the rest, which a large one
-/// would absorb. A GPU's kernel must offer `two_term_log_sum` to take f32 or a bias.
-constexpr std::int64_t log_sum_terms(bool on_gpu) { return on_gpu ? 1 : 2; }
+/// would absorb, as that of a huge finite mask does.
+constexpr std::int64_t log_sum_terms(bool on_gpu, DType dtype, bool has_bias) {
+  return on_gpu && dtype != f32 && !has_bias ? 1 : 2;
+}
 
 /// Why no kernel takes the problem; empty if one does. If that is cuDNN's, the first call for a problem makes it.
 std::string flash_attention_refusal(CpuStream& stream, const Attention& problem);

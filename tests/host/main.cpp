@@ -184,9 +184,9 @@ void falls_back(const Device& device) {
   }
 }
 
-/// Only cuDNN has a flash kernel for this width, so to lose it would print a warning.
+/// Long enough for cuDNN to be asked.
 void attends_quietly(const Device& device) {
-  const Tensor x = ones({1, 2, 128, 128}, {bf16, device, true});
+  const Tensor x = ones({1, 2, 2048, 64}, {bf16, device, true});
   const Tensor attended = mean(scaled_dot_product_attention(x, x, x));
   attended.backward();
   EXPECT(attended.item() == 1);

@@ -22,7 +22,7 @@ std::string frontend_failure() {
 
 const FlashGraph* find_graph(const cudnn::Session& session, const Attention& problem) {
   if (session.handle() == nullptr) return nullptr;
-  if (const char* feature = problem.feature_beyond({Attention::Feature::bias})) {
+  if (const char* feature = problem.feature_beyond({Attention::Feature::grouped_heads})) {
     cudnn::activity().refuse(concat("ferry's graph for cuDNN does not take ", feature));
     return nullptr;
   }

@@ -51,7 +51,9 @@ std::int64_t uid_of(std::size_t slot) { return static_cast<std::int64_t>(slot) +
 
 void add_attention(frontend::graph::Graph& graph, const Attention& problem) {
   const auto describe = [&](frontend::graph::Tensor_attributes & tensor, Attention::Slot slot) -> auto& {
-    const auto& [shape, strides] = problem.operands[slot];
+    const std::optional<Attention::Operand> joined = problem.with_joined_heads(slot);
+    if (!joined) throw std::runtime_error("the heads are not evenly spaced");
+    const auto& [shape, strides] = *joined;
     if (slot == log_sum) tensor.set_data_type(frontend::DataType_t::FLOAT);
     return tensor.set_uid(uid_of(slot))
         .set_dim({shape.begin(), shape.end()})
@@ -64,7 +66,6 @@ void add_attention(frontend::graph::Graph& graph, const Attention& problem) {
   const auto output = [&](const Node& node, Attention::Slot slot) { describe(*node, slot).set_output(true); };
   const auto with_options = [&](auto attributes) {
     attributes.set_attn_scale(static_cast<float>(problem.scale)).set_causal_mask(problem.causal);
-    if (problem.has(bias)) attributes.set_bias(input(bias));
     return attributes;
   };
 

@@ -1,44 +1,48 @@
 // Chooses among the GPU's implementations of attention: the first one that takes a problem runs it.
 #include "kernels/ops/attention.h"
 
+#include <algorithm>
+
 #include "kernels/cuda/cudnn/calls.h"
 #include "kernels/cuda/ops/attention_kernels.h"
+#include "kernels/cuda/runtime/gpu.h"
 #include "kernels/support/fail.h"
 
 namespace ferry::kernels {
 namespace {
 
-/// Decoding may have a new length each time, and building a plan would cost far more than it saves.
-bool is_worth_a_plan(const Attention& problem) {
-  return itemsize(problem.dtype) == 2 && problem.operands[Attention::q].shape[2] > 1 &&
-         problem.operands[Attention::k].shape[2] > 1;
+/// Whether cuDNN's kernels are quick enough to pay for a plan, which each new length needs. On Hopper they are a tenth
+/// quicker in the middle of a long row. Ours are at its ends, on the diagonal, and by having no sums across blocks to
+/// clear and convert.
+bool is_cudnn_quicker(CudaStream& stream, const Attention& problem) {
+  const auto& [batch, heads, queries, width] = problem.operands[Attention::q].shape;
+  const int64_t keys = problem.operands[Attention::k].shape[2];
+  const bool is_backward = problem.has(Attention::d_out);
+  if (itemsize(problem.dtype) != 2 || std::min(queries, keys) < 512 || (is_backward && problem.deterministic))
+    return false;
+  if (!stream.gpu().description().has_wgmma) return true;
+  return keys > (problem.causal ? 4096 : 1024) || width > 128;
 }
 
+/// It takes nothing that ferry's own kernels do not, so any rank's share of a problem finds a kernel.
 std::string cudnn_attention_refusal(CudaStream& stream, const Attention& problem) {
-  if (!is_worth_a_plan(problem)) return "it needs bf16 or f16, two queries and two keys";
+  if (const char* feature = problem.feature_beyond({Attention::Feature::grouped_heads}))
+    return concat("it lacks ", feature);
+  if (!is_cudnn_quicker(stream, problem) || !cuda::kMmaAttention.refusal(stream, problem).empty())
+    return "it is not asked";
   return cudnn::accepts(stream, problem) ? "" : cudnn::activity().last_refusal;
 }
 
-/// cuDNN's kernels are a tenth quicker in the middle of a long row. Ours are at its ends, on the diagonal, and by
-/// having no sums across blocks to clear and convert.
-std::string quicker_cudnn_refusal(CudaStream& stream, const Attention& problem) {
-  const int64_t keys = problem.operands[Attention::k].shape[2];
-  const bool own_is_quicker =
-      (problem.causal && keys <= 4096) || (problem.has(Attention::d_out) && (keys <= 1024 || problem.deterministic));
-  if (own_is_quicker && cuda::kWgmmaAttention.refusal(stream, problem).empty()) return "ferry's kernel is as quick";
-  return cudnn_attention_refusal(stream, problem);
-}
+constexpr cuda::AttentionKernel kCudnnAttention{"cuDNN", cudnn_attention_refusal, cudnn::attend};
 
-constexpr cuda::AttentionKernel kQuickerCudnnAttention{"cuDNN", quicker_cudnn_refusal, cudnn::attend};
+/// The last one is the most general.
+constexpr std::array kAttentionKernels{&kCudnnAttention, &cuda::kWgmmaAttention, &cuda::kMmaAttention};
 
-constexpr std::array kAttentionKernels{&kQuickerCudnnAttention, &cuda::kWgmmaAttention};
-
-/// Null if there is none. `refusals` then has each one's reason.
-const cuda::AttentionKernel* attention_kernel_for(CudaStream& stream, const Attention& problem, std::string& refusals) {
+/// Null if there is none. `refusal` is then the last one's reason.
+const cuda::AttentionKernel* attention_kernel_for(CudaStream& stream, const Attention& problem, std::string& refusal) {
   for (const cuda::AttentionKernel* kernel : kAttentionKernels) {
-    const std::string refusal = kernel->refusal(stream, problem);
+    refusal = kernel->refusal(stream, problem);
     if (refusal.empty()) return kernel;
-    refusals += concat(refusals.empty() ? "" : "; ", kernel->name, ": ", refusal);
   }
   return nullptr;
 }
@@ -46,18 +50,19 @@ const cuda::AttentionKernel* attention_kernel_for(CudaStream& stream, const Atte
 }  // namespace
 
 std::string flash_attention_refusal(CudaStream& stream, const Attention& problem) {
-  std::string refusals;
-  if (attention_kernel_for(stream, problem, refusals) != nullptr) return "";
-  if (is_worth_a_plan(problem)) {
+  std::string refusal = kAttentionKernels.back()->refusal(stream, problem);
+  if (refusal.empty() || attention_kernel_for(stream, problem, refusal) != nullptr) return "";
+  cudnn::activity().refuse(refusal);  // which holds for cuDNN too
+  if (itemsize(problem.dtype) == 2 && problem.operands[Attention::q].shape[2] > 1) {
     cudnn::warn_of_fallback("attention runs without a flash kernel, which takes more time and memory");
   }
-  return refusals;
+  return refusal;
 }
 
 void flash_attention(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses) {
-  std::string refusals;
-  const cuda::AttentionKernel* kernel = attention_kernel_for(stream, problem, refusals);
-  if (kernel == nullptr) fail("scaled_dot_product_attention", "no kernel takes a rank's share (", refusals, ')');
+  std::string refusal;
+  const cuda::AttentionKernel* kernel = attention_kernel_for(stream, problem, refusal);
+  if (kernel == nullptr) fail("scaled_dot_product_attention", "no kernel takes a rank's share: ", refusal);
   kernel->run(stream, problem, addresses);
 }
 

@@ -17,7 +17,8 @@ struct AttentionKernel {
   void (*run)(CudaStream& stream, const Attention& problem, const Attention::Addresses& addresses);
 };
 
-/// device/ops/attention.cuh on Hopper's tensor cores.
-extern const AttentionKernel kWgmmaAttention;
+/// device/ops/attention.cuh, with Hopper's wgmma and with the mma.sync of sm_80 and later. They take every feature, and
+/// the second takes all that the first does.
+extern const AttentionKernel kWgmmaAttention, kMmaAttention;
 
 }  // namespace ferry::kernels::cuda

@@ -31,5 +31,5 @@ DEVICE_TEST("attention states why it ran as its decomposition", "[compile][atten
   const Profile profile = step.profile(true);
   REQUIRE(profile.decompositions.size() == 1);
   CHECK(profile.decompositions[0].op.starts_with("scaled_dot_product_attention"));
-  CHECK(profile.decompositions[0].reason.ends_with(device.is_cpu() ? "no second derivative" : "only bf16 and f16"));
+  CHECK(profile.decompositions[0].reason.ends_with(device.is_cpu() ? "no second derivative" : "128 queries and keys"));
 }

@@ -1,18 +1,13 @@
-// Heads of 64 features may have ferry's own kernels. The others are cuDNN's.
+// Plain and causal attention on a GPU. attention_features_test.cpp has the other kinds.
 #include "engine/dispatch/stages/built_in.h"
 #include "kernels/cuda/runtime/launch.h"
 #include "tests/kernels/cuda/cudnn_checks.h"
-#include "tests/kernels/cuda/hopper.h"
+#include "tests/kernels/cuda/tensor_cores.h"
 
 using namespace ferry;
 using namespace ferry::testing;
 
 namespace {
-
-Device device_with_flash() {
-  if (!cudnn::attention_built()) SKIP("built without cudnn-frontend");
-  return device_with_cudnn();
-}
 
 /// Attention on a projection [batch, length, 3 * heads * features], as a transformer calls it.
 Tensor on_packed(const Tensor& projection, const AttentionOptions& options, std::int64_t features = 32) {
@@ -23,7 +18,7 @@ Tensor on_packed(const Tensor& projection, const AttentionOptions& options, std:
 
 /// That the three passes are all that is launched, and that they match the decomposition and repeat.
 void check_own_attention(const Operation& operation, const std::vector<Shape>& shapes, DType dtype) {
-  const Device device = hopper_device();
+  const Device device = tensor_core_device();
   List inputs;
   for (const Shape& shape : shapes) inputs.push_back(randn(shape, {dtype, device, true}));
   const std::uint64_t launches = kernels::cuda::launch_count();
@@ -35,45 +30,31 @@ void check_own_attention(const Operation& operation, const std::vector<Shape>& s
 
 }  // namespace
 
-TEST_CASE("flash attention matches its decomposition", "[cudnn][gpu]") {
-  const Device device = device_with_flash();
+TEST_CASE("flash attention matches its decomposition", "[attention][gpu]") {
   const auto causal = [](const List& in) { return on_packed(in[0], {.is_causal = true}); };
   const auto plain = [](const List& in) { return scaled_dot_product_attention(in[0], in[1], in[2], {.scale = 0.2}); };
   const auto skewed = [](const List& in) {
     return scaled_dot_product_attention(in[0], in[1], slice(in[2], -1, 1), {.is_causal = true});
   };
-  check_cudnn(causal, {{2, 256, 3 * 128}}, bf16, device, 2);
-  check_cudnn(causal, {{1, 37, 3 * 64}}, f16, device, 2);
-  check_cudnn(plain, {{2, 3, 50, 32}, {2, 1, 131, 32}, {2, 1, 131, 16}}, f16, device, 2);
-  check_cudnn(skewed, {{2, 70, 16}, {2, 20, 16}, {2, 20, 17}}, bf16, device, 2);
+  const Device device = tensor_core_device();
+  check_cudnn(causal, {{2, 256, 3 * 128}}, bf16, device, 0);
+  check_cudnn(plain, {{2, 3, 50, 32}, {2, 1, 131, 32}, {2, 1, 131, 16}}, f16, device, 0);
+  check_cudnn(skewed, {{2, 70, 16}, {2, 20, 16}, {2, 20, 17}}, bf16, device, 0);
 }
 
-TEST_CASE("flash attention takes masks that hide whole blocks and whole rows", "[cudnn][gpu]") {
-  const Device device = device_with_flash();
-  const Tensor allowed = arange(328, {i64, device}) >= tensor({0, 300}, {2, 1, 1, 1}, {i64, device});
-  const Tensor slopes = randn({2, 328, 328}, {f32, device});
-  for (const DType dtype : {bf16, f16}) {
-    check_cudnn([&](const List& in) { return on_packed(in[0], {.mask = allowed, .is_causal = true}, 64); },
-                {{2, 328, 3 * 128}}, dtype, device, 2);
-    check_cudnn([&](const List& in) { return on_packed(in[0], {.mask = slopes}, 64); }, {{2, 328, 3 * 128}}, dtype,
-                device, 2);
-  }
+TEST_CASE("cuDNN takes long attention, with grouped heads as they are", "[attention][cudnn][gpu]") {
+  if (!cudnn::attention_built()) SKIP("built without cudnn-frontend");
+  const Device device = (tensor_core_device(), device_with_cudnn());
+  const auto plain = [](const List& in) {
+    return scaled_dot_product_attention(in[0], in[1], in[2], {.enable_gqa = true});
+  };
+  const std::vector<Shape> shapes{{2, 4, 600, 64}, {2, 2, 2100, 64}, {2, 2, 2100, 64}};
+  check_cudnn(plain, shapes, bf16, device, 2);
+  check_repeats(plain, shapes, bf16, device, 1);  // ferry's backward then follows cuDNN's forward
 }
 
-TEST_CASE("flash attention takes grouped heads, and windows, lengths and documents as a bias", "[cudnn][gpu]") {
-  const Device device = device_with_flash();
-  const Tensor lengths = tensor({100, 128}, {2}, {i64, device}), offsets = tensor({0, 70, 128}, {3}, {i64, device});
-  for (const AttentionOptions& options :
-       {AttentionOptions{.is_causal = true, .enable_gqa = true},
-        {.is_causal = true, .enable_gqa = true, .window = 40, .document_offsets = offsets},
-        {.is_causal = true, .enable_gqa = true, .align_to_last_key = true, .key_lengths = lengths}}) {
-    check_cudnn([&](const List& in) { return scaled_dot_product_attention(in[0], in[1], in[2], options); },
-                {{2, 4, 128, 32}, {2, 2, 128, 32}, {2, 2, 128, 32}}, f16, device, 2);
-  }
-}
-
-TEST_CASE("flash attention copies neither a packed projection nor its result", "[cudnn][gpu]") {
-  const Device device = device_with_flash();
+TEST_CASE("flash attention copies neither a packed projection nor its result", "[attention][gpu]") {
+  const Device device = tensor_core_device();
   const Tensor projection = randn({2, 256, 3 * 128}, {bf16, device});
   const std::size_t before = memory_stats(device).live_bytes, result_bytes = 2 * 256 * 128 * 2;
   reset_peak_memory(device);
@@ -81,41 +62,34 @@ TEST_CASE("flash attention copies neither a packed projection nor its result", "
   CHECK(memory_stats(device).peak_bytes - before < 2 * result_bytes);
 }
 
-TEST_CASE("flash attention writes the gradient of a packed projection in place", "[cudnn][gpu]") {
-  const Device device = device_with_flash();
+TEST_CASE("flash attention writes the gradient of a packed projection in place", "[attention][gpu]") {
+  const Device device = tensor_core_device();
   const Tensor projection = randn({2, 256, 3 * 128}, {bf16, device, true});
   const Tensor out = on_packed(projection, {.is_causal = true}), incoming = randn_like(out);
   const std::uint64_t before = kernels::cuda::launch_count();
   CHECK(grad(out, projection, {.grad_outputs = {incoming}}).is_contiguous());
-  CHECK(kernels::cuda::launch_count() == before);
+  CHECK(kernels::cuda::launch_count() - before == 2);
 }
 
-TEST_CASE("flash attention has a second derivative", "[cudnn][gpu]") {
+TEST_CASE("flash attention has a second derivative", "[attention][gpu]") {
   const auto gradient = [](const List& in) {
     return grad(sum(square(on_packed(in[0], {.is_causal = true}).to(f32))), in[0], {.create_graph = true});
   };
-  const Device device = device_with_flash();
-  const std::uint64_t before = cudnn::activity().runs;
+  const Device device = tensor_core_device();
   const Tensor got = outcome(gradient, {{1, 37, 3 * 64}}, f16, device)[1].to(f32);
-  CHECK(cudnn::activity().runs > before);
   const StageScope general(Level::decomposition, &decomposition_stage(true));
   const Tensor wanted = outcome(gradient, {{1, 37, 3 * 64}}, f16, device)[1].to(f32);
   CHECK((norm(got - wanted) / norm(wanted)).item() < 3e-3);
 }
 
-TEST_CASE("flash attention repeats to the bit in deterministic mode", "[cudnn][gpu]") {
-  const auto causal = [](const List& in) { return on_packed(in[0], {.is_causal = true}); };
-  check_repeats(causal, {{4, 1024, 3 * 256}}, bf16, device_with_flash(), 2);
-}
-
-TEST_CASE("ferry's attention takes a packed projection, and more heads than the cache holds", "[gpu]") {
+TEST_CASE("ferry's attention takes a packed projection, and more heads than the cache holds", "[attention][gpu]") {
   const auto causal = [](const List& in) { return on_packed(in[0], {.is_causal = true}, 64); };
-  check_own_attention(causal, {{5, 1024, 3 * 11 * 64}}, bf16);
+  check_own_attention(causal, {{11, 500, 3 * 11 * 64}}, bf16);
   check_own_attention(causal, {{1, 37, 3 * 64}}, f16);
 }
 
-TEST_CASE("ferry's attention takes any numbers of queries and keys", "[gpu]") {
-  constexpr std::array<std::int64_t, 8> kLengths{2, 63, 64, 65, 128, 129, 330, 700};
+TEST_CASE("ferry's attention takes any numbers of queries and keys", "[attention][gpu]") {
+  constexpr std::array<std::int64_t, 8> kLengths{2, 63, 64, 65, 128, 129, 330, 500};
   const auto causal = [](const List& in) {
     return scaled_dot_product_attention(in[0], in[1], in[2], {.is_causal = true, .scale = 0.1});
   };
@@ -128,18 +102,15 @@ TEST_CASE("ferry's attention takes any numbers of queries and keys", "[gpu]") {
   }
 }
 
-TEST_CASE("where it is not causal, ferry's backward follows cuDNN's forward, if there is one", "[gpu]") {
+TEST_CASE("ferry's attention need not be causal", "[attention][gpu]") {
   const auto plain = [](const List& in) { return scaled_dot_product_attention(in[0], in[1], in[2]); };
-  const Device device = hopper_device();
-  auto& stream = static_cast<kernels::CudaStream&>(kernels::cuda_backend(device.index()).compute());
-  const bool with_cudnn = cudnn::attention_built() && cudnn::available(stream);
   for (const auto& [queries, keys] : {std::pair(197, 197), {70, 600}, {513, 9}}) {
-    check_cudnn(plain, {{2, 3, queries, 64}, {2, 3, keys, 64}, {2, 3, keys, 64}}, bf16, device, with_cudnn ? 1 : 0);
+    check_own_attention(plain, {{2, 3, queries, 64}, {2, 3, keys, 64}, {2, 3, keys, 64}}, bf16);
   }
 }
 
-TEST_CASE("ferry's attention follows scores that rise, fall or lie far from zero", "[gpu]") {
-  const Device device = hopper_device();
+TEST_CASE("ferry's attention follows scores that rise, fall or lie far from zero", "[attention][gpu]") {
+  const Device device = tensor_core_device();
   for (const double slope : {-0.5, 0.05, 0.5, 30.0}) {
     for (const DType dtype : {bf16, f16}) {
       CAPTURE(slope, dtype);
@@ -153,8 +124,8 @@ TEST_CASE("ferry's attention follows scores that rise, fall or lie far from zero
   }
 }
 
-TEST_CASE("ferry's attention stays finite for huge scores, and gives zeros for a row of -inf", "[gpu]") {
-  const Device device = hopper_device();
+TEST_CASE("ferry's attention stays finite for huge scores, and gives zeros for a row of -inf", "[attention][gpu]") {
+  const Device device = tensor_core_device();
   const auto causal = [](const Tensor& q, const Tensor& k, const Tensor& v) {
     return scaled_dot_product_attention(q, k, v, {.is_causal = true});
   };

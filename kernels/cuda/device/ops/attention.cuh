@@ -1,112 +1,74 @@
-// Flash attention on Hopper, for heads of 64 features. There are three passes: the result, the queries' gradient, and
-// the keys' and values' gradients. In each, a warpgroup owns a tile of one side and iterates over the other side's
-// tiles, which TMA brings into a ring of shared memory for all warpgroups of the block. In each iteration it:
+// Flash attention on the tensor cores. There are up to four passes: the result (attention_forward.cuh), and the
+// gradients of the queries, of the keys and values, and of the bias (attention_backward.cuh). In each, a warpgroup owns
+// 64 rows of a result and steps through the tiles of scores that add to them, whose operands come through a pipeline in
+// shared memory for all warpgroups of the block (attention_cores.cuh). In each step that is not wholly hidden it:
 //
-// 1. multiplies the two tiles into scores, of which only the last iteration's can need a mask;
+// 1. multiplies queries and keys into scores, adds the bias, and masks them (attention_scores.cuh);
 // 2. converts the scores into weights: forward by the online softmax, backward from the saved log-sum-exp;
-// 3. multiplies the weights with the other side's tile, and accumulates that in registers.
+// 3. multiplies the weights with the streamed tile, and accumulates that in registers.
 //
-// Backward computes the weights twice. In return nothing is summed across blocks, so it needs no atomics and no wide
-// copy of a gradient, and it repeats to the bit.
+// Backward computes the weights once for each pass. In return nothing is summed across blocks, so it needs no atomics
+// and no wide copy of a gradient, and it repeats to the bit.
 //
 // See Dao, "FlashAttention-2: Faster Attention with Better Parallelism and Work Partitioning".
 #pragma once
 
-#include "kernels/cuda/device/ops/attention_passes.cuh"
+#include "kernels/cuda/device/ops/attention_backward.cuh"
+#include "kernels/cuda/device/ops/attention_forward.cuh"
 
 namespace ferry::device {
 
-/// The head and the first tile of this block. The heads that the L2 cache holds go together, and among them the blocks
-/// with the most iterations go first, so that the GPU ends on short ones.
-template <class Pass>
-Place place_of_block(const AttentionParams& job) {
-  const u32 per_head = gridDim.x / job.all_heads, from_end = gridDim.x - 1 - blockIdx.x;
-  const u32 first_head = from_end / (job.cached_heads * per_head) * job.cached_heads;
-  const u32 heads = min(job.cached_heads, job.all_heads - int(first_head)), within = from_end - first_head * per_head;
-  const u32 rank = within / heads;
-  return {job, int(first_head + within % heads),
-          int(Pass::kOwnsQueries ? rank : per_head - 1 - rank) * Pass::kBlock.groups};
-}
-
-template <class Pass>
-__global__ void __launch_bounds__(Pass::kBlock.groups* kWarpgroupThreads, Pass::kBlock.resident)
+template <class Pass, class V = typename Pass::Variant>
+__global__ void __launch_bounds__(V::kBlock.groups* kWarpgroupThreads, V::kBlock.resident)
     attention(const __grid_constant__ AttentionParams job) {
-  constexpr int kGroups = Pass::kBlock.groups, kStages = Pass::kBlock.stages;
+  using Tile = typename V::Tile;
+  constexpr bool kStats = Pass::kFootprint.streams_stats;
+  constexpr int kGroups = V::kBlock.groups, kStages = V::kBlock.stages;
+  constexpr int kOwn = Pass::kFootprint.own * V::kPanels, kStreamed = Pass::kFootprint.streamed * V::kPanels;
+  constexpr u32 kStepBytes = kStreamed * sizeof(Tile) + (kStats ? sizeof(QueryStats) : 0);
   struct Shared {
-    typename Pass::Own own[kGroups];
-    typename Pass::Streamed streamed[kStages];
-    QueryStats stats[Pass::kOwnsQueries ? 1 : kStages];
-    Ring<kStages, kGroups * 4> ring;
-    Barrier has_own;
+    Tile tiles[kGroups * kOwn + kStages * kStreamed];
+    QueryStats stats[kStats ? kStages : 1];
+    typename V::Cores::template Pipeline<kStages, kGroups> pipeline;
   };
-  static_assert(sizeof(Shared) == Pass::kBlock.shared_bytes);
-  static_assert(kStages >= kGroups, "or a buffer would wait for a warpgroup that has had its last iteration");
+  static_assert(sizeof(Shared) == V::kBlock.shared_bytes(Pass::kFootprint, V::kPanels * sizeof(Tile)));
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
+  auto& pipeline = shared.pipeline;
+  const auto streamed = [&](u32 index) { return shared.tiles + kGroups * kOwn + index % kStages * kStreamed; };
+  const auto stats = [&](u32 index) -> QueryStats& { return shared.stats[kStats ? index % kStages : 0]; };
 
-  const Place block = place_of_block<Pass>(job);
-  const auto pass_of = [&](int group) { return Pass{Place{job, block.head, block.tile + group}}; };
-  const auto stats_of = [&](u32 iteration) -> QueryStats& {
-    return shared.stats[Pass::kOwnsQueries ? 0 : iteration % kStages];
+  Pass pass(job);
+  Tile* own = shared.tiles + (pass.tile - pass.first_tile) * kOwn;
+  pipeline.fetch_own(kGroups * kOwn * sizeof(Tile), [&](const auto& copy) {
+    for (int group = 0; group < kGroups; ++group) pass.fetch_own(group, shared.tiles + group * kOwn, copy);
+  });
+  const int steps = pass.plan();
+  const auto fetch = [&](int index, const auto& copy) {
+    pass.fetch_streamed(pass.step(index), streamed(index), stats(index), copy);
   };
-  const int group = group_in_block(), all_iterations = max(pass_of(0).iterations(), pass_of(kGroups - 1).iterations());
-  Pass pass = pass_of(group);
-  const auto fetch = [&](u32 iteration) {
-    if (int(iteration) >= all_iterations) return;
-    pass.fetch_streamed(iteration, shared.streamed[iteration % kStages], stats_of(iteration),
-                        shared.ring.fill(iteration, Pass::kStreamedBytes));
-  };
+  pipeline.start(steps, kStepBytes, fetch);
+  pass.prepare();
+  pipeline.wait_for_own();
+  pass.start(own);
 
-  if (warp_in_block() == 0 && is_elected()) {
-    shared.ring.init();
-    shared.has_own.init(1);
-    publish_shared();
-    shared.has_own.arrive_expecting(sizeof(shared.own));
-    for (int g = 0; g < kGroups; ++g) pass_of(g).fetch_own(shared.own[g], shared.has_own);
-    for (int iteration = 0; iteration < kStages; ++iteration) fetch(iteration);
-  }
-  __syncthreads();
-  shared.has_own.wait(0);
-  pass.start(shared.own[group]);
-
-  const auto score = [&](u32 iteration) {
-    shared.ring.wait(iteration);
-    wgmma_begin();
-    pass.score(shared.own[group], shared.streamed[iteration % kStages]);
-    wgmma_commit();
-    wgmma_wait();
-    pass.pin_scores();
-  };
-  const auto accumulate = [&](u32 iteration) {
-    pass.weigh(stats_of(iteration));
-    pass.pin_accumulators();
-    wgmma_begin();
-    pass.accumulate(shared.streamed[iteration % kStages]);
-    wgmma_commit();
-    wgmma_wait();
-    pass.pin_accumulators();
-  };
-  // A warpgroup waits for each of its matmuls. Those of the SM's other warpgroups run meanwhile.
-  if (const int last = pass.iterations() - 1; last >= 0) {
+  Step step = pass.step(0);
 #pragma unroll 1
-    for (int iteration = 0; iteration < last; ++iteration) {
-      score(iteration);
-      accumulate(iteration);
-      shared.ring.release(iteration, fetch);
+  for (int index = 0; index < steps; step = pass.after(step, ++index)) {
+    typename Pass::Rules rules(job, step);
+    if (rules.hides_all()) {
+      pipeline.wait(index);
+    } else {
+      rules.find_kept();
+      pipeline.wait(index);
+      pass.take(step, rules, own, streamed(index), stats(index));
     }
-    score(last);
-    pass.mask(pass.scores);
-    accumulate(last);
+    pipeline.release(index, steps, kStepBytes, fetch);
   }
 
-  __syncthreads();  // the results take the place of the warpgroups' own tiles
-  pass.finish(shared.own[group]);
-  publish_shared();
-  __syncthreads();
-  if (warp_in_block() % 4 == 0 && is_elected()) {
-    pass.send_own(shared.own[group]);
-    wait_for_copies_out();
-  }
+  __syncthreads();  // the results may take the place of the warpgroups' own tiles
+  pass.finish(own);
+  pipeline.finish();
 }
 
 }  // namespace ferry::device
