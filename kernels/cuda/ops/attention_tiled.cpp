@@ -245,6 +245,10 @@ std::string mma_attention_refusal(CudaStream& stream, const Attention& problem) 
   if (problem.operands[Attention::log_sum].shape[3] == 1 && !(std::isnormal(scale) && scale > 0)) {
     return "the GPU's kernels need a positive scale";
   }
+  const Attention::Operand& added = problem.operands[Attention::bias];
+  for (const std::size_t d : {2, 3}) {
+    if (added.shape[d] > 1 && std::abs(added.strides[d]) >= 1 << 24) return "the bias has a stride of 2^24 or more";
+  }
   const auto& [batch, key_heads, queries, width] = problem.operands[Attention::q].shape;
   const int64_t longest = std::max(
       {queries, problem.operands[Attention::k].shape[2], problem.operands[Attention::document_offsets].shape[3]});

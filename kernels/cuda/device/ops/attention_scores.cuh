@@ -142,11 +142,10 @@ class ScoreRules {
   /// Adds the bias, and makes the hidden scores -inf.
   __forceinline__ void apply(Square& scores) const {
     if constexpr (!kSame<typename V::Bias, void>) {
-      const auto* bias = job_.bias.at<const typename V::Bias>(step_.head, 0);
+      const auto* bias = job_.bias.at<const typename V::Bias>(step_.head, first_query(), first_key());
 #pragma unroll
       for (int i = 0; i < Square::kCount; ++i) {
-        const auto addend = read_only(bias + query(i) * job_.bias.by.row + key(i) * job_.bias.by.column);
-        scores.at[i] = fmaf(scores.at[i], job_.scale, convert<f32>(addend));
+        scores.at[i] = fmaf(scores.at[i], job_.scale, convert<f32>(read_only(bias + offset_in_tile(job_.bias.by, i))));
       }
     } else if constexpr (V::kTwoTerms) {
 #pragma unroll
@@ -161,27 +160,29 @@ class ScoreRules {
   /// For backward: takes the first of log_sum's two terms off the scores.
   __forceinline__ void take_off_first_term(Square& scores) const {
     if constexpr (V::kTwoTerms) {
+      const f32* terms = job_.log_sum.at<const f32>(step_.head, first_query());
 #pragma unroll
       for (int i = 0; i < Square::kCount; ++i) {
-        scores.at[i] -= fmaxf(__ldg(job_.log_sum.at<const f32>(step_.head, query(i))), kLowestLevel);
+        scores.at[i] -= fmaxf(__ldg(terms + offset_in_tile({.row = job_.log_sum.by.row}, i)), kLowestLevel);
       }
     }
   }
 
  private:
+  int first_query() const { return step_.query_tile * kTileSide; }
   int first_key() const { return step_.key_tile * kTileSide; }
 
-  // Places beyond the last query or key stand for that one, so that nothing is read out of bounds.
-  int query_at(int place) const { return min(step_.query_tile * kTileSide + place, job_.queries - 1); }
-  int query(int i) const { return query_at(RowsAreQueries ? Square::row(Square::which_row(i)) : Square::column(i)); }
-  int key(int i) const {
-    return min(first_key() + (RowsAreQueries ? Square::column(i) : Square::row(Square::which_row(i))), job_.keys - 1);
+  /// Of element i. Places beyond the last query or key stand for that one, so that nothing is read out of bounds.
+  int offset_in_tile(const AttentionStrides& by, int i) const {
+    const int row = Square::row(Square::which_row(i)), column = Square::column(i);
+    return min(RowsAreQueries ? row : column, job_.queries - 1 - first_query()) * int(by.row) +
+           min(RowsAreQueries ? column : row, job_.keys - 1 - first_key()) * int(by.column);
   }
 
   // A thread finds the same run of two queries, so that its warp has all that it needs.
   static int run() { return RowsAreQueries ? threadIdx.x % kQuad : threadIdx.x / 32 % 4; }
   static int run_place(int which) { return RowsAreQueries ? Square::row(which) : threadIdx.x % 32 + 32 * which; }
-  int run_query(int which) const { return query_at(run_place(which)); }
+  int run_query(int which) const { return min(first_query() + run_place(which), job_.queries - 1); }
 
   u16* stored_run(int which) const {
     return reinterpret_cast<u16*>(job_.kept.at<u64>(step_.head, run_query(which), step_.key_tile)) + run();
