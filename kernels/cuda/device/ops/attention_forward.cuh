@@ -14,11 +14,7 @@ struct Attend : OverKeys<V> {
   using Tile = typename V::Tile;
   static constexpr AttentionFootprint kFootprint = kAttendFootprint;
 
-  /// With q in registers, a matmul reads half as much shared memory.
-  static constexpr bool kHoldsQ = kHalf<T> && kPanels <= 2 && V::kBlock.groups * V::kBlock.resident + kPanels <= 5;
-
   Square mixed[kPanels];
-  Fragment<T> q[kPanels];
   f32 level[2], total[2];  // of each row; `total` is this thread's part
 
   template <class Copier>
@@ -33,22 +29,15 @@ struct Attend : OverKeys<V> {
     total[0] = total[1] = 0;
   }
 
-  __forceinline__ void start(Tile* own) {
-#pragma unroll
-    for (int panel = 0; kHoldsQ && panel < kPanels; ++panel) q[panel].load(own[panel]);
-  }
+  void start(Tile* /*own*/) {}
 
   __forceinline__ void take(const Step& step, const typename Base::Rules& rules, Tile* own, Tile* streamed,
                             const QueryStats& /*stats*/) {
     clear_unfilled<V>(job, head, step.key_tile, streamed);
     Square scores;
-    V::Cores::run([&] {
-      if constexpr (kHoldsQ) {
-        this->times_transposed(scores, q, streamed);
-      } else {
-        this->times_transposed(scores, own, streamed);
-      }
-    });
+    // q stays in shared memory. If it is held in registers across the loop, CUDA 13.0 reuses those after the first
+    // wgmma.
+    V::Cores::run([&] { this->times_transposed(scores, own, streamed); });
     scores.pin();
     rules.apply(scores);
     weigh(scores);
