@@ -28,7 +28,7 @@ struct AttentionPass {
   std::array<AttentionBlock, kMostAttentionPanels> with_wgmma;
 };
 
-constexpr AttentionPass kAttend{"Attend", device::kAttendFootprint, {{{2, 4, 2}, {3, 4, 1}, {2, 3, 1}, {2, 2, 1}}}};
+constexpr AttentionPass kAttend{"Attend", device::kAttendFootprint, {{{2, 4, 2}, {2, 2, 2}, {2, 3, 1}, {2, 2, 1}}}};
 constexpr AttentionPass kQueryGradient{
     "QueryGradient", device::kQueryGradientFootprint, {{{2, 4, 2}, {3, 4, 1}, {2, 2, 1}, {1, 2, 1}}}};
 constexpr AttentionPass kKeyGradient{
@@ -83,6 +83,7 @@ class TiledAttention {
              .keys = static_cast<int>(problem.operands[k].shape[2]),
              .scale = static_cast<float>(problem.scale),
              .causal = problem.causal,
+             .has_key_lengths = problem.has(key_lengths),
              .dropout = dropout()} {}
 
   void run() {

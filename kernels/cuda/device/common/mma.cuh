@@ -22,41 +22,54 @@ void wait_for_pieces() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Running) : "memory");
 }
 
-/// Adds 64 terms to each of `sums`.
-template <Terms B, class T>
-__forceinline__ void multiply_in_warp(Sums<kTileSide>& sums, const Fragment<T>& a, Tile& b) {
+/// Adds the 16 terms of `step` to each of `sums`. `a` is that step's four pairs of a Fragment.
+template <class T, Terms B>
+__forceinline__ void multiply_step(Sums<kTileSide>& sums, const u32* a, Tile& b, int step) {
   const u32 lane = threadIdx.x % 32;
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {
-#pragma unroll
-    for (int columns = 0; columns < 4; ++columns) {
-      u32 pairs[4];  // of 16 terms and 16 columns
+  for (int columns = 0; columns < 4; ++columns) {
+    u32 pairs[4];  // of 16 terms and 16 columns
 #define FERRY_LOAD_PAIRS(form, piece)                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : FERRY_4_SUMS("=r", pairs)                                                \
                : "r"(shared_address(piece))                                               \
                : "memory")
-      if constexpr (B == Terms::along) {
-        FERRY_LOAD_PAIRS("", b.piece(16 * columns + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-      } else {
-        FERRY_LOAD_PAIRS(".trans", b.piece(16 * step + lane % 16, 2 * columns + lane / 16));
-      }
+    if constexpr (B == Terms::along) {
+      FERRY_LOAD_PAIRS("", b.piece(16 * columns + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+    } else {
+      FERRY_LOAD_PAIRS(".trans", b.piece(16 * step + lane % 16, 2 * columns + lane / 16));
+    }
 #define FERRY_MMA(type)                                      \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
       "{%0, %1, %2, %3};"                                    \
       : FERRY_4_SUMS("+f", sums.at + 8 * columns + 4 * half) \
-      : FERRY_4_SUMS("r", a.pairs + 4 * step), "r"(pairs[2 * half]), "r"(pairs[2 * half + 1]))
+      : FERRY_4_SUMS("r", a), "r"(pairs[2 * half]), "r"(pairs[2 * half + 1]))
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if constexpr (kSame<T, bf16>) {
-          FERRY_MMA("bf16");
-        } else {
-          FERRY_MMA("f16");
-        }
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (kSame<T, bf16>) {
+        FERRY_MMA("bf16");
+      } else {
+        FERRY_MMA("f16");
       }
     }
   }
+}
+
+/// sums += a b
+template <class T>
+__forceinline__ void add_product_in_warp(Sums<kTileSide>& sums, const Fragment<T>& a, Tile& b) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step) multiply_step<T, Terms::down>(sums, a.pairs + 4 * step, b, step);
+}
+
+/// sums += a b^T
+template <class T>
+__forceinline__ void add_transposed_product_in_warp(Sums<kTileSide>& sums, Tile& a, Tile& b) {
+  Fragment<T> own;
+  own.load(a);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) multiply_step<T, Terms::along>(sums, own.pairs + 4 * step, b, step);
 }
 
 // ---- f32. The tensor cores read 11 bits of it (TF32), so each factor is split in two, and three products make one.
@@ -78,11 +91,6 @@ struct Fragment<f32> : Sums<kTileSide> {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) made.at[i] = sums[i];
     return made;
-  }
-
-  __forceinline__ void load(WideTile& tile) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) device::load<2>(tile.at(row(which_row(i)), column(i)), at + i);
   }
 };
 
@@ -106,30 +114,48 @@ inline void multiply_tf32(f32 (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) 
       : FERRY_4_SUMS("r", a), "r"(b[0]), "r"(b[1]));
 }
 
-/// The instruction gives thread t of a quad the terms t and t + 4. Their order is free, so it takes 2t and 2t + 1,
-/// which is how accumulators lie.
+/// Adds the 8 terms of `step` to each of `sums`. The instruction gives thread t of a quad the terms t and t + 4. Their
+/// order is free, so it takes 2t and 2t + 1, which is how accumulators lie, and so `a` does.
 template <Terms B>
-__forceinline__ void multiply_in_warp(Sums<kTileSide>& sums, const Fragment<f32>& a, WideTile& b) {
+__forceinline__ void multiply_wide_step(Sums<kTileSide>& sums, const f32* a, WideTile& b, int step) {
+  const SplitF32<4> left({a[0], a[2], a[1], a[3]});
 #pragma unroll
-  for (int step = 0; step < 8; ++step) {
-    const f32* own = a.at + 4 * step;
-    const SplitF32<4> left({own[0], own[2], own[1], own[3]});
-#pragma unroll
-    for (int columns = 0; columns < 8; ++columns) {
-      const u32 column = 8 * columns + threadIdx.x % 32 / 4, term = 8 * step + threadIdx.x % 4 * 2;
-      f32 pair[2], part[4] = {};
-      if constexpr (B == Terms::along) {
-        load<2>(b.at(column, term), pair);
-      } else {
-        pair[0] = *b.at(term, column), pair[1] = *b.at(term + 1, column);
-      }
-      const SplitF32<2> right(pair);
-      multiply_tf32(part, left.low, right.high);
-      multiply_tf32(part, left.high, right.low);
-      multiply_tf32(part, left.high, right.high);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums.at[4 * columns + i] += part[i];  // the tensor cores would round towards zero
+  for (int columns = 0; columns < 8; ++columns) {
+    const u32 column = 8 * columns + threadIdx.x % 32 / 4, term = 8 * step + threadIdx.x % 4 * 2;
+    f32 pair[2], part[4] = {};
+    if constexpr (B == Terms::along) {
+      load<2>(b.at(column, term), pair);
+    } else {
+      pair[0] = *b.at(term, column), pair[1] = *b.at(term + 1, column);
     }
+    const SplitF32<2> right(pair);
+    multiply_tf32(part, left.low, right.high);
+    multiply_tf32(part, left.high, right.low);
+    multiply_tf32(part, left.high, right.high);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums.at[4 * columns + i] += part[i];  // the tensor cores would round towards zero
+  }
+}
+
+// These loops are not unrolled, which would take seconds to compile.
+
+__forceinline__ void add_product_in_warp(Sums<kTileSide>& sums, Fragment<f32> a, WideTile& b) {
+#pragma unroll 1
+  for (int step = 0; step < 8; ++step) {
+    multiply_wide_step<Terms::down>(sums, a.at, b, step);
+#pragma unroll
+    for (int i = 4; i < a.kCount; ++i) a.at[i - 4] = a.at[i];  // registers cannot be indexed
+  }
+}
+
+template <class T>
+__forceinline__ void add_transposed_product_in_warp(Sums<kTileSide>& sums, WideTile& a, WideTile& b) {
+#pragma unroll 1
+  for (int step = 0; step < 8; ++step) {
+    f32 own[4];
+    load<2>(a.at(sums.row(0), sums.column(4 * step)), own);
+    load<2>(a.at(sums.row(1), sums.column(4 * step)), own + 2);
+    multiply_wide_step<Terms::along>(sums, own, b, step);
   }
 }
 

@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(V::kBlock.groups* kWarpgroupThreads, V::kBlock
   Step step = pass.step(0);
 #pragma unroll 1
   for (int index = 0; index < steps; step = pass.after(step, ++index)) {
-    typename Pass::Rules rules(job, step);
-    if (rules.hides_all()) {
+    auto rules = pass.rules(step);
+    if (Pass::kSkips && rules.hides_all()) {
       pipeline.wait(index);
     } else {
       rules.find_kept();

@@ -164,6 +164,8 @@ struct KeyGradient : Owner<V> {
     return {{head.batch, head.key_head, member}, last_query_tile - (index - member * query_tiles), tile};
   }
 
+  Rules rules(const Step& step) const { return {job, step, bounds_of<V>(job, step.head, step.query_tile)}; }
+
   /// `step(index)`, without a division.
   Step after(Step last, int /*index*/) const {
     if (--last.query_tile == last_query_tile - query_tiles) last.query_tile = last_query_tile, ++last.head.member;
@@ -222,6 +224,7 @@ struct BiasGradient : Owner<V> {
   using Tile = typename V::Tile;
   using Rules = ScoreRules<V, false>;
   static constexpr AttentionFootprint kFootprint = kBiasGradientFootprint;
+  static constexpr bool kSkips = true;
   static_assert(V::kBlock.groups == 1);
 
   Square d_bias;
@@ -250,6 +253,7 @@ struct BiasGradient : Owner<V> {
             key_tile()};
   }
   Step after(const Step& /*last*/, int index) const { return step(index); }
+  Rules rules(const Step& step) const { return {job, step, bounds_of<V>(job, step.head, step.query_tile)}; }
 
   template <class Copier>
   __forceinline__ void fetch_streamed(const Step& step, Tile* to, QueryStats& stats, const Copier& copy) const {

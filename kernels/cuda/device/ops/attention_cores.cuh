@@ -108,11 +108,6 @@ struct Wgmma {
     multiply<T, Sum>(sums, Factor<Terms::along>{a}, Factor<Terms::along>{b});
   }
 
-  template <Old Sum>
-  __forceinline__ static void times_transposed(Square& sums, const Fragment<T>& a, Tile& b) {
-    multiply<T, Sum>(sums, a, Factor<Terms::along>{b});
-  }
-
   __forceinline__ static void add_product(Square& sums, const Fragment<T>& a, Tile& b) {
     multiply<T, Old::kept>(sums, a, Factor<Terms::down>{b});
   }
@@ -204,19 +199,12 @@ struct Mma {
 
   template <Old Sum>
   __forceinline__ static void times_transposed(Square& sums, Tile& a, Tile& b) {
-    Fragment<T> own;
-    own.load(a);
-    times_transposed<Sum>(sums, own, b);
-  }
-
-  template <Old Sum>
-  __forceinline__ static void times_transposed(Square& sums, const Fragment<T>& a, Tile& b) {
     if constexpr (Sum == Old::dropped) sums = {};
-    multiply_in_warp<Terms::along>(sums, a, b);
+    add_transposed_product_in_warp<T>(sums, a, b);
   }
 
   __forceinline__ static void add_product(Square& sums, const Fragment<T>& a, Tile& b) {
-    multiply_in_warp<Terms::down>(sums, a, b);
+    add_product_in_warp(sums, a, b);
   }
 
   template <int Panels>

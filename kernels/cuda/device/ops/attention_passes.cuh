@@ -20,6 +20,9 @@ struct Owner {
   using Tile = typename V::Tile;
   static constexpr int kPanels = V::kPanels, kGroups = V::kBlock.groups;
 
+  /// Whether a warpgroup often meets a step that is wholly hidden: one that is there for its neighbour.
+  static constexpr bool kSkips = kGroups > 1;
+
   const AttentionParams& job;
   AttentionHead head;
   int first_tile, tile;  // of the block, and of this warpgroup
@@ -43,8 +46,7 @@ struct Owner {
   }
 
   /// a b^T, where each is an array of panels.
-  template <class Left>
-  __forceinline__ static void times_transposed(Square& sums, Left* a, Tile* b) {
+  __forceinline__ static void times_transposed(Square& sums, Tile* a, Tile* b) {
     Cores::template times_transposed<Old::dropped>(sums, a[0], b[0]);
 #pragma unroll
     for (int panel = 1; panel < kPanels; ++panel) Cores::template times_transposed<Old::kept>(sums, a[panel], b[panel]);
@@ -79,6 +81,7 @@ struct OverKeys : Owner<V> {
   using Rules = ScoreRules<V, true>;
 
   int first_key_tile;
+  TileReach::Bounds own_bounds;
 
   __forceinline__ explicit OverKeys(const AttentionParams& job) : Owner<V>(job, true) {}
 
@@ -90,11 +93,13 @@ struct OverKeys : Owner<V> {
       const AttentionRange any = bounds_of<V>(job, head, this->first_tile + group).any;
       if (any.end > 0) first = min(first, any.first), end = max(end, any.end);
     }
+    own_bounds = bounds_of<V>(job, head, tile);
     first_key_tile = V::kLimited ? u32(first) / kTileSide : 0;
     return tiles_of(end) - first_key_tile;
   }
 
   Step step(int index) const { return {head, tile, first_key_tile + index}; }
+  Rules rules(const Step& step) const { return {job, step, own_bounds}; }
   Step after(const Step& /*last*/, int index) const { return step(index); }
 
   template <class Copier>

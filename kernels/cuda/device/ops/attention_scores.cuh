@@ -62,6 +62,7 @@ template <class V>
 __forceinline__ void clear_unfilled(const AttentionParams& job, AttentionHead head, int key_tile,
                                     typename V::Tile* keys_and_values) {
   if constexpr (V::kLimited) {
+    if (!job.has_key_lengths) return;
     constexpr int kPieces = sizeof(typename V::Tile) / 16;
     const int filled = __ldg(&job.reach.at<TileReach>(head, 0)->filled) - key_tile * kTileSide;
     if (filled <= 0 || filled >= kTileSide) return;
@@ -109,12 +110,11 @@ class ScoreRules {
     }
   };
 
-  __forceinline__ ScoreRules(const AttentionParams& job, const Step& step)
-      : job_(job), step_(step), bounds_(bounds_of<V>(job, step.head, step.query_tile)) {}
+  __forceinline__ ScoreRules(const AttentionParams& job, const Step& step, const TileReach::Bounds& bounds)
+      : job_(job), step_(step), bounds_(bounds) {}
 
   bool hides_all() const {
     if constexpr (V::kLimited) return first_key() >= bounds_.any.end || first_key() + kTileSide <= bounds_.any.first;
-    if constexpr (V::kBlock.groups == 1 && kSame<typename V::Bias, void>) return false;  // it plans no such step
     return (job_.causal && step_.key_tile > step_.query_tile) || (!RowsAreQueries && first_key() >= job_.keys);
   }
 

@@ -93,6 +93,7 @@ struct AttentionParams {
   int queries, keys;
   float scale;  // positive, unless log_sum has two terms
   bool causal;  // query i sees keys 0 to i. It counts only if there is no `reach`
+  bool has_key_lengths;
 
   struct Dropout {
     Pointer<const u64> draw;
