@@ -45,7 +45,9 @@ enum {
   FERRY_I8,
   FERRY_I16,
   FERRY_U16,
-  FERRY_U32
+  FERRY_U32,
+  FERRY_F8_E4M3,
+  FERRY_F8_E5M2
 };
 
 // ---- The library
@@ -140,7 +142,7 @@ typedef ferry_status (*ferry_function)(void* context, const ferry_list* inputs, 
 FERRY_PUBLIC ferry_status ferry_gradcheck(ferry_function function, void* context, const ferry_list* inputs,
                                           const ferry_arg* args, size_t count);
 
-// ---- Optimizers: "SGD", "Adam", "AdamW" or "RMSprop", with a list of parameters as the first argument
+// ---- Optimizers: "SGD", "Adam", "AdamW", "RMSprop" or "Muon", with a list of parameters as the first argument
 
 FERRY_PUBLIC ferry_status ferry_optimizer_new(const char* name, const ferry_arg* args, size_t count,
                                               ferry_optimizer** optimizer);
