@@ -11,9 +11,8 @@
 namespace ferry::kernels {
 namespace {
 
-/// Whether cuDNN's kernels are quick enough to pay for a plan, which each new length needs. On Hopper they are a tenth
-/// quicker in the middle of a long row. Ours are at its ends, on the diagonal, and by having no sums across blocks to
-/// clear and convert.
+/// Whether cuDNN's kernels are at least a tenth quicker, and so worth the plan that each new length needs. The limits
+/// for Hopper were timed on an H100. Its backward sums with atomics, or else is slower.
 bool is_cudnn_quicker(CudaStream& stream, const Attention& problem) {
   const auto& [batch, heads, queries, width] = problem.operands[Attention::q].shape;
   const int64_t keys = problem.operands[Attention::k].shape[2];
@@ -21,7 +20,9 @@ bool is_cudnn_quicker(CudaStream& stream, const Attention& problem) {
   if (itemsize(problem.dtype) != 2 || std::min(queries, keys) < 512 || (is_backward && problem.deterministic))
     return false;
   if (!stream.gpu().description().has_wgmma) return true;
-  return keys > (problem.causal ? 4096 : 1024) || width > 128;
+  if (width > 128) return true;
+  if (width > 64) return is_backward && keys > (problem.causal ? 2048 : 1024);
+  return !is_backward && !problem.causal && keys > 1024;
 }
 
 /// It takes nothing that ferry's own kernels do not, so any rank's share of a problem finds a kernel.

@@ -24,7 +24,7 @@ struct AttentionPass {
   const char* name;
   device::AttentionFootprint footprint;
 
-  /// By the number of panels, as timed on an H100.
+  /// By the number of panels. Those for one and two were chosen by timing on an H100, and the others to fit it.
   std::array<AttentionBlock, kMostAttentionPanels> with_wgmma;
 };
 

@@ -2,6 +2,7 @@
 #include "engine/dispatch/stages/built_in.h"
 #include "kernels/cuda/runtime/launch.h"
 #include "tests/kernels/cuda/cudnn_checks.h"
+#include "tests/kernels/cuda/hopper.h"
 #include "tests/kernels/cuda/tensor_cores.h"
 
 using namespace ferry;
@@ -42,15 +43,17 @@ TEST_CASE("flash attention matches its decomposition", "[attention][gpu]") {
   check_cudnn(skewed, {{2, 70, 16}, {2, 20, 16}, {2, 20, 17}}, bf16, device, 0);
 }
 
-TEST_CASE("cuDNN takes long attention, with grouped heads as they are", "[attention][cudnn][gpu]") {
+TEST_CASE("cuDNN takes the passes of long attention that it is quicker at, with grouped heads as they are",
+          "[attention][cudnn][gpu]") {
   if (!cudnn::attention_built()) SKIP("built without cudnn-frontend");
-  const Device device = (tensor_core_device(), device_with_cudnn());
+  hopper_device();
+  const Device device = device_with_cudnn();
   const auto plain = [](const List& in) {
     return scaled_dot_product_attention(in[0], in[1], in[2], {.enable_gqa = true});
   };
-  const std::vector<Shape> shapes{{2, 4, 600, 64}, {2, 2, 2100, 64}, {2, 2, 2100, 64}};
-  check_cudnn(plain, shapes, bf16, device, 2);
-  check_repeats(plain, shapes, bf16, device, 1);  // ferry's backward then follows cuDNN's forward
+  for (const std::int64_t width : {64, 128}) {  // it takes the forward pass of the one, and the backward of the other
+    check_cudnn(plain, {{2, 4, 600, width}, {2, 2, 1100, width}, {2, 2, 1100, width}}, bf16, device, 1);
+  }
 }
 
 TEST_CASE("flash attention copies neither a packed projection nor its result", "[attention][gpu]") {
