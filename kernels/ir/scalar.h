@@ -545,12 +545,21 @@ struct RandomBits {
   u64 first, second;
 };
 
+/// On a GPU one instruction. Given a 64-bit product with a constant, the compiler spends a second one on adding zero.
+inline u64 wide_product(u32 a, u32 b) {
+  u64 product = u64(a) * b;
+#ifdef __CUDA_ARCH__
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+#endif
+  return product;
+}
+
 /// Philox4x32-10 (Salmon et al., 2011), with the seed as the key and (element index, draw) as the counter.
 inline RandomBits philox(u64 seed, u64 draw, u64 index) {
   u32 c0 = u32(index), c1 = u32(index >> 32), c2 = u32(draw), c3 = u32(draw >> 32);
   u32 k0 = u32(seed), k1 = u32(seed >> 32);
   for (int step = 0; step < 10; ++step) {
-    const u64 p0 = u64(0xD2511F53U) * c0, p1 = u64(0xCD9E8D57U) * c2;
+    const u64 p0 = wide_product(c0, 0xD2511F53U), p1 = wide_product(c2, 0xCD9E8D57U);
     c0 = u32(p1 >> 32) ^ c1 ^ k0;
     c2 = u32(p0 >> 32) ^ c3 ^ k1;
     c1 = u32(p1);

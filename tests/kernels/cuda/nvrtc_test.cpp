@@ -133,11 +133,13 @@ TEST_CASE("hand-written kernels compile, and take their structs", "[nvrtc]") {
            written<device::SpaceToDepthParams>("ops/space_to_depth.cuh", "from_blocks<f32, 1, 3, 3, 16>"),
            written<device::GlobalNormParams<160>>("ops/global_norm.cuh", "global_norm_power<bf16, true, 160, 16384>"),
            written<device::GlobalNormParams<160>>("ops/global_norm.cuh", "global_norm_power<f32, false, 160, 16384>"),
-           written<device::AttentionParams>("ops/attention.cuh", "attention<Attend<bf16>>"),
-           written<device::AttentionParams>("ops/attention.cuh", "attention<QueryGradient<f16>>"),
-           written<device::AttentionParams>("ops/attention.cuh", "attention<KeyGradient<bf16>>"),
-           written<device::QuantizeParams>("ops/quantize.cuh", "quantize<bf16>"),
-           written<device::TransposeParams<0>>("ops/transpose.cuh", "transpose<f8_e4m3, f8_e5m2, 2>"),
+           written<device::AttentionParams>(
+               "ops/attention.cuh", "attention<Attend<Variant<Wgmma<bf16>, 1, void, true, Kept::drawn, 2, 4, 2>>>"),
+           written<device::AttentionParams>(
+               "ops/attention.cuh", "attention<QueryGradient<Variant<Mma<f16>, 1, void, false, Kept::all, 1, 2, 3>>>"),
+           written<device::AttentionParams>(
+               "ops/attention.cuh", "attention<BiasGradient<Variant<Mma<f32>, 1, f32, true, Kept::stored, 1, 1, 2>>>"),
+           written<device::ReachParams>("ops/attention_reach.cuh", "attention_reach"),
            written<device::StallParams>("ops/stall.cuh", "stall"),
        }) {
     CHECK(compiles(source, 90));
