@@ -54,6 +54,8 @@ __forceinline__ void multiply_step(Sums<kTileSide>& sums, const u32* a, Tile& b,
       }
     }
   }
+#undef FERRY_LOAD_PAIRS
+#undef FERRY_MMA
 }
 
 /// sums += a b

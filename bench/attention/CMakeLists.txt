@@ -1,0 +1,1 @@
+ferry_benchmark(attention main.cpp)
