@@ -9,9 +9,13 @@
 
 #include "engine/autograd/lost_history.h"
 #include "engine/compile/ir/draws.h"
+#include "engine/compile/memory_budget.h"
+#include "engine/compile/passes/memory_passes.h"
 #include "engine/compile/passes/passes.h"
 #include "engine/compile/replay/call.h"
+#include "engine/compile/replay/carried_copies.h"
 #include "engine/compile/replay/executable.h"
+#include "engine/compile/replay/rehearsal.h"
 #include "engine/compile/shapes/shared_plan.h"
 #include "engine/compile/trace/check.h"
 #include "engine/compile/trace/recorder.h"
@@ -57,6 +61,8 @@ struct Entry {
   Program as_traced;  // only for the check, and while its plan is shared
   std::size_t replays = 0;
   std::size_t bytes = arena_bytes(executable.program());  // on all devices
+  CarriedCopies copies = {};
+  bool is_new = !executable.program().is_shared;  // whether its primitives may have kernels to compile
 };
 
 /// Gives memory to the tensors that a step keeps. Unless its program then runs, they lose it again, so that reading
@@ -110,6 +116,7 @@ struct StepCache::State {
   CompileOptions options;
   std::mutex mutex = {};
   Arena arena = {};
+  CarriedCopies::Shared copies = {};
   SharedPlans shared_plans = SharedPlans(options.cache_size);
   std::list<Entry> entries = {};  // the latest first
   std::map<std::string, int> leaks = {};
@@ -132,7 +139,8 @@ struct StepCache::State {
     Decompositions decompositions;
     Recording made = record_with_decompositions(step, arguments, peers_know, decompositions);
     ++traces;
-    std::optional<BoundProgram> shared = shared_plans.find(made.program, options.log);
+    std::optional<BoundProgram> shared =
+        options.memory_budget ? std::nullopt : shared_plans.find(made.program, options.log);
     Program as_traced = shared ? std::move(made.program) : options.check ? made.program : Program();
     if (shared) choose_direct(made.guards_and_effects, shared->program);
     Executable executable = shared ? Executable(std::move(shared->program), std::move(shared->kernels))
@@ -168,7 +176,12 @@ struct StepCache::State {
 
   Executable with_own_plan(Program program, const GuardsAndEffects& guards_and_effects) const {
     lower_draws(program);
-    optimize(program, options.log);
+    if (options.memory_budget) {
+      optimize_within(program, guards_and_effects, *options.memory_budget, options.log);
+    } else {
+      rewrite_trace(program, Goal::speed, options.log);
+      optimize(program, options.log);
+    }
     choose_direct(guards_and_effects, program);
     return Executable(std::move(program));
   }
@@ -209,9 +222,18 @@ struct StepCache::State {
     Frame frame(entry.executable.program(), arena);
     const std::vector<Tensor> inputs = begin_call(entry.guards_and_effects, frame, arguments);
     if (has_dropped) trim();  // only now, when the gradients that the step replaces need not move
-    entry.executable.prepare(frame);
+    entry.copies.begin_call(entry.executable.program(), frame, copies);
+    try {
+      entry.executable.prepare(frame);
+    } catch (const OutOfMemory&) {
+      if (!entry.executable.program().is_shared || entry.guards_and_effects.peers != nullptr) throw;
+      leave_shared_plan(entry);  // its own may work in chunks
+      return run(entry, arguments, rewritten, profile);
+    }
     copy_in(entry.guards_and_effects, frame, entry.executable.program(), inputs);
     try {
+      const auto compiling =
+          std::exchange(entry.is_new, false) ? compile_primitives_ahead(entry.executable.program(), frame) : nullptr;
       entry.executable.run(frame, profile);
     } catch (const Error& error) {
       if (const auto& peers = entry.guards_and_effects.peers) {
@@ -221,6 +243,7 @@ struct StepCache::State {
     }
     if (profile != nullptr) profile->decompositions = entry.decompositions;
     Results results{finish_call(entry.guards_and_effects, frame, inputs), entry.rest_of_results};
+    entry.copies.finish_call();
     entry.guards_and_effects.lose_histories(rewritten);
     return results;
   }

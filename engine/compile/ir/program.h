@@ -98,6 +98,12 @@ struct RandomStream {
   std::vector<int> blocks = {};
 };
 
+/// A captured block that holds the elements of another in a narrower dtype, both before a call and after it.
+struct CarriedCast {
+  int source, copy;
+  DType from, to;
+};
+
 struct Program {
   /// Whether its plan serves many shapes (shapes/shared_plan.h). The passes then see placeholders for sizes. One that
   /// adds to sizes, rounds them or builds them into an op must leave such a program alone.
@@ -106,6 +112,7 @@ struct Program {
   std::vector<Block> blocks = {{.kept = true}};
   std::vector<Instruction> instructions = {};
   std::vector<RandomStream> streams = {};
+  std::vector<CarriedCast> carried = {};
 
   int add_block(std::size_t bytes, const Device& device);
 

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "engine/compile/ir/draws.h"
+#include "engine/compile/passes/memory_passes.h"
 #include "engine/compile/passes/passes.h"
 #include "engine/formula/formula_op.h"
 
@@ -57,6 +58,7 @@ SharedPlan::SharedPlan(const Program& traced, const Symbols& symbols, const Bind
   lower_draws(program_);
   {
     const Scoped noting(kernels::found_disjoint, &disjoint_);
+    carry_casts(program_);  // but not chunk_rows, which cuts sizes into pieces that are not their factors
     optimize(program_, log);
   }
   std::erase_if(disjoint_,
