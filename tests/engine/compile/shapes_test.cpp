@@ -196,3 +196,33 @@ GROUP_TEST("the ranks of a group share plans, also where a batch does not divide
   CHECK(log.uses_of_shared_plans() == 5);
   check_rows(43, group.devices()[0].is_cpu() ? 210 : 2);  // so many calls earn a plan of their own
 }
+
+TEST_CASE("a shape that fits only with its logits in chunks gets a plan of its own", "[compile][shapes]") {
+  constexpr std::int64_t kClasses = 4096, kRows = 2100;
+  const Tensor head = zeros({kClasses, 8});
+  const auto step = compile([&](const Tensor& x) { return sum(softmax(linear(x, head), 1), 1); });
+  step(ones({10, 8}));
+  set_memory_limit(cpu(), memory_stats(cpu()).live_bytes + kRows * kClasses * sizeof(float));
+  Tensor sums;
+  CHECK_NOTHROW(sums = step(ones({kRows, 8})));
+  set_memory_limit(cpu(), std::nullopt);
+  CHECK(matches(sums, ones({kRows}), 1e-4));
+}
+
+TEST_CASE("the casts that one shape leaves serve the next", "[compile][shapes]") {
+  const auto train = [](bool compiled) {
+    manual_seed(0);
+    nn::Linear layer(128, 160);
+    optim::SGD sgd(layer.parameters(), {.lr = 0.01});
+    const std::function<void(const Tensor&)> body = [&](const Tensor& x) {
+      sgd.zero_grad();
+      const Autocast half(bf16);
+      sum(sin(layer(x)).to(f32)).backward();
+      sgd.step();
+    };
+    const auto step = compiled ? decltype(body)(compile(body)) : body;
+    for (const std::int64_t rows : {9, 14, 5, 9, 20, 14}) step(randn({rows, 128}));
+    return layer.weight;
+  };
+  CHECK(matches(train(true), train(false), 1e-2));
+}
