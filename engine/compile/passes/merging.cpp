@@ -18,6 +18,9 @@ constexpr std::size_t kSlight = std::size_t{1} << 20;
 /// No instruction waits long if that holds this much more memory meanwhile.
 constexpr std::size_t kMostHeldBack = std::size_t{16} << 20;
 
+/// A primitive is not put off for the sake of an instruction that moves this many times fewer bytes.
+constexpr std::size_t kMostPutOff = 8;
+
 /// "a+b" and "b+c" make "a+b+c".
 std::string joined_names(std::string names, std::string_view more) {
   while (!more.empty()) {
@@ -99,11 +102,13 @@ class Sweep {
     return root;
   }
 
-  bool is_slight(int instruction) {
+  std::size_t bytes_of(int instruction) {
     std::optional<std::size_t>& bytes = vertices_[instruction].bytes;
     if (!bytes) bytes = instructions_[instruction].bytes();
-    return *bytes <= kSlight;
+    return *bytes;
   }
+
+  bool is_slight(int instruction) { return bytes_of(instruction) <= kSlight; }
 
   auto by_order() const {
     return [this](int a, int b) { return order_.is_before(a, b); };
@@ -211,6 +216,11 @@ class Sweep {
         return false;
       }
     }
+    // A small saving must not put off far larger work: each chunk's backward would wait for all the chunks' losses.
+    const std::size_t most = std::max(kSlight, kMostPutOff * bytes_of(earlier));
+    if (std::ranges::any_of(moved,
+                            [&](int follower) { return instructions_[follower].op && bytes_of(follower) > most; }))
+      return false;
     order_.move_after(anchor, later);
     move_after(later, std::move(moved));
     return true;

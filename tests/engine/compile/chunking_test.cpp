@@ -38,10 +38,9 @@ struct HeadRun {
   int64_t check(const LogitLoss& loss_of, double tolerance = 1e-5) {
     manual_seed(1);
     const List wanted = step(loss_of);
-    List got;
     const auto fast_step = compile([&] { return step(loss_of); });
     manual_seed(1);
-    got = fast_step();
+    const List got = fast_step();
     for (std::size_t i = 0; i < got.size(); ++i) {
       CAPTURE(i);
       CHECK(max(abs(got[i] - wanted[i])).item() <= tolerance * max(abs(wanted[i])).item());
@@ -74,16 +73,9 @@ DEVICE_TEST("logits are made in chunks, once, for every kind of cross-entropy", 
   };
   CHECK(run.check(with_everything) == 3 * chunks);
 
-  // No rule names a loss: a cap on the logits, dropout and a term of the user's own are chunked too.
-  const LogitLoss by_hand = [](const Tensor& logits, const Tensor& labels) {
-    const Tensor capped = 3 * tanh(dropout(logits, 0.1));
-    return cross_entropy(capped, labels, {.reduction = Reduction::none}) + square(logsumexp(capped, 1));
-  };
-  CHECK(run.check(by_hand) == 3 * chunks);
-
   const std::size_t before = memory_stats(device).live_bytes;
-  const auto plain = compile([&] { run.step([](const Tensor& x, const Tensor& y) { return cross_entropy(x, y); }); });
-  plain();
+  const auto step = compile([&] { return run.step(with_everything); });
+  step();
   CHECK(memory_stats(device).live_bytes - before < static_cast<std::size_t>(rows * kChunkedClasses * 4) * 3 / 5);
 }
 
@@ -94,6 +86,15 @@ DEVICE_TEST("sequences whose logits are shifted are chunked, in half precision t
     return cross_entropy(flatten(slice(logits, 1, 0, -1), 0, 1), flatten(slice(labels, 1, 1)));
   };
   CHECK(run.check(next_token, 0.01) > 3);
+}
+
+TEST_CASE("a cap on the logits, dropout and a term of the user's own are chunked too", "[compile][chunks]") {
+  HeadRun run = head_run(cpu(), {rows_to_chunk(cpu())});
+  const LogitLoss by_hand = [](const Tensor& logits, const Tensor& labels) {
+    const Tensor capped = 3 * tanh(dropout(logits, 0.1));
+    return cross_entropy(capped, labels, {.reduction = Reduction::none}) + square(logsumexp(capped, 1));
+  };
+  CHECK(run.check(by_hand) == 3 * 4);
 }
 
 TEST_CASE("logits stay whole if a row's gradient depends on other rows", "[compile][chunks]") {

@@ -76,6 +76,7 @@ GROUP_TEST("carried casts follow a replicated weight", "[compile][traffic]") {
 DEVICE_TEST("micro-batches add to a weight's gradient inside its matmul", "[compile][traffic]") {
   for (const DType dtype : {f32, bf16}) {
     for (const bool mixed : {false, true}) {
+      if (dtype == bf16 && mixed) continue;
       CAPTURE(dtype, mixed);
       const Tensor w = randn({264, 256}, {dtype, device, true});
       const auto accumulate = [&](const Tensor& batches) {

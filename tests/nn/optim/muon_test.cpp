@@ -8,7 +8,7 @@ namespace {
 
 /// The weight after three steps from ones, with the gradients sin(step i^2 + 1).
 Tensor after_muon(const Tensor& ones, const optim::MuonOptions& options, bool compiled = false) {
-  const Tensor w = ones.requires_grad_();
+  const Tensor& w = ones.requires_grad_();
   optim::Muon muon({w}, options);
   const auto step = [&](const Tensor& gradient) {
     const Autocast ignored(f16);
