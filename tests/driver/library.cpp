@@ -361,6 +361,12 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned x, unsigned y, unsigned, uns
   });
 }
 
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void** extra) {
+  return cuLaunchKernel(kernel, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
+                        config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, arguments,
+                        extra);
+}
+
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
   return call(__func__, [&] { stream->queue([=] { function(argument); }); });
 }

@@ -1,42 +1,18 @@
 // A matmul is bound by the tensor cores and a fusion by memory, so in one kernel the two run at once.
 #include <algorithm>
 
+#include "engine/compile/passes/matmul_operands.h"
 #include "engine/compile/passes/passes.h"
 
 namespace ferry::compiler {
 namespace {
 
-/// A view as one dim, counted back from the last, and all the others as one, if they lie evenly.
-struct Split {
-  Split(const View& view, std::size_t from_end) {
-    const Shape& shape = view.layout.shape;
-    const std::size_t dim = shape.size() - from_end;
-    IndexMap rest;
-    for (std::size_t d = shape.size(); d-- > 0;) {
-      if (d != dim) rest.then(shape[d], view.layout.strides[d]);
-    }
-    chosen = {shape[dim], view.layout.strides[dim]};
-    if (rest.dims().size() == 1) others = rest.dims()[0];
-    matrix = {view.block, view.layout.offset, others.stride, chosen.stride};
-  }
-
-  IndexMap::Dim chosen{}, others{};  // the second has no size if they do not
-  Fusion::MatmulOperands::Matrix matrix;
-};
-
 /// `fusion`, making the matmul's result where it loaded it. It stores that too, in case others read it.
-std::optional<Fusion> with_matmul(Fusion fusion, const Instruction& matmul, const Op::MatmulForm& form) {
-  const Split left(matmul.inputs[form.left], form.left_contracted),
-      right(matmul.inputs[form.right], form.right_contracted), out(matmul.outputs[0], form.columns);
-  const int64_t columns = out.chosen.size;
-  if (out.chosen.stride != 1 || out.others != IndexMap::Dim{left.others.size, columns} ||
-      right.others.size != columns) {
-    return std::nullopt;
-  }
-  const StridedAccess result = matmul.outputs[0].access();
-  if (result.dtype != matmul.inputs[form.left].dtype) return std::nullopt;  // a rank's wide terms
-  fusion.matmul = {result.dtype, left.chosen.size, left.matrix, right.matrix};
-  if (matmul.inputs.size() == 3) fusion.matmul->bias = Split(matmul.inputs[2], 1).matrix;
+std::optional<Fusion> with_matmul(Fusion fusion, const MatmulOf& matmul) {
+  const StridedAccess& result = matmul.result;
+  const int64_t columns = matmul.columns;
+  if (matmul.rows == 1 || columns == 1) return std::nullopt;
+  fusion.matmul = matmul.operands;
 
   const auto is_other_part = [&](const auto& use) { return use.access.block == result.block && use.access != result; };
   if ((fusion.columns != 0 && fusion.columns != columns) || std::ranges::any_of(fusion.values, is_other_part) ||
@@ -116,8 +92,8 @@ void fuse_matmuls(Program& program) {
     if (instruction.fusion() == nullptr) continue;
     for (const int producer : movable_producers(uses, position)) {
       Instruction& matmul = program.instructions[producer];
-      const auto form = matmul.op == nullptr ? std::nullopt : matmul.op->as_matmul();
-      std::optional<Fusion> joined = form ? with_matmul(*instruction.fusion(), matmul, *form) : std::nullopt;
+      const std::optional<MatmulOf> form = matmul_of(matmul);
+      std::optional<Fusion> joined = form ? with_matmul(*instruction.fusion(), *form) : std::nullopt;
       const auto gains = [&](auto& on) { return gains_by_fusing_matmul(on, *joined); };
       if (!joined || !kernels::dispatch(backend_of(instruction.device).compute(), gains)) continue;
       if (!memory.take_move(producer, position)) continue;

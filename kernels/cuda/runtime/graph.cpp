@@ -4,7 +4,9 @@
 #include <algorithm>
 
 #include "kernels/cuda/runtime/gpu.h"
+#include "kernels/cuda/runtime/launch.h"
 #include "kernels/support/immortal.h"
+#include "kernels/support/scoped.h"
 
 namespace ferry::kernels {
 namespace {
@@ -40,6 +42,8 @@ class Recorder final : public CudaStream {
   Recording capture(std::span<const GraphTask> tasks, std::vector<std::size_t>* measured = nullptr) {
     const cuda::Current current(gpu());
     measuring_ = measured != nullptr;
+    cuda::EarlyStarts& early_starts = cuda::EarlyStarts::of_thread();
+    const Scoped recording_starts(early_starts, {});
     // Relaxed, so that neither this thread nor the host program's others are barred from any call.
     check(calls().cuStreamBeginCapture(handle(), CU_STREAM_CAPTURE_MODE_RELAXED), "starting a graph");
     try {
@@ -48,6 +52,7 @@ class Recorder final : public CudaStream {
         Nodes before;
         for (const int earlier : task.after) before.insert(before.end(), ends[earlier].begin(), ends[earlier].end());
         follow(before);
+        early_starts.allowed = task.after.size() == 1;
         task_ = &task;
         most_ = 0;
         task.launch(*this);

@@ -29,6 +29,32 @@ LoadedKernels& loaded() {
 
 thread_local std::uint64_t launches = 0;
 
+struct PlacedLaunch {
+  const Library& library = driver().library;
+  FERRY_IMPORT(cuLaunchKernelEx);
+};
+
+bool starts_early(const Gpu& gpu, Start start) {
+  EarlyStarts& starts = EarlyStarts::of_thread();
+  starts.begun = starts.begun || start == Start::early;
+  return gpu.architecture() >= 90 && starts.allowed && starts.begun && start != Start::in_order;
+}
+
+void launch_placed(Kernel kernel, CUlaunchConfig config, void** arguments, bool early, int cluster) {
+  static const auto& calls = immortal<PlacedLaunch>();
+  std::array<CUlaunchAttribute, 2> attributes{};
+  config.attrs = attributes.data();
+  if (early) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[config.numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster > 1) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[config.numAttrs++].value.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
+  }
+  check(calls.cuLaunchKernelEx(&config, kernel, arguments, nullptr), "launching a kernel");
+}
+
 }  // namespace
 
 Kernel find_kernel(CudaStream& stream, const std::string& key) {
@@ -97,8 +123,13 @@ void fail_nest_too_large(std::size_t buffers, std::size_t rank) {
        " dims that do not merge are more than a GPU kernel takes; make the operands contiguous, or use fewer at once");
 }
 
+EarlyStarts& EarlyStarts::of_thread() {
+  thread_local EarlyStarts starts;
+  return starts;
+}
+
 void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments, Blocks blocks,
-                 std::size_t shared_bytes) {
+                 std::size_t shared_bytes, Placement placement) {
   if (grid.x == 0 || grid.y == 0 || is_rehearsing()) return;
   if (grid.x > std::numeric_limits<int>::max() || grid.y > std::numeric_limits<std::uint16_t>::max()) {
     fail("launch", "a grid of ", grid.x, " x ", grid.y, " blocks is more than a GPU takes; split the tensor");
@@ -111,6 +142,13 @@ void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, v
     check(driver().cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                       static_cast<int>(shared_bytes)),
           "asking for shared memory");
+  }
+  if (const bool early = starts_early(stream.gpu(), placement.start); early || placement.cluster > 1) {
+    const auto count = [](auto number) { return static_cast<unsigned>(number); };
+    return launch_placed(kernel,
+                         {count(grid.x), count(grid.y), 1, count(block.x), count(block.y), 1, count(shared_bytes),
+                          stream.handle(), nullptr, 0},
+                         arguments, early, placement.cluster);
   }
   const auto queue = [&](auto call, auto... more) {
     check(call(kernel, grid.x, grid.y, 1, block.x, block.y, 1, shared_bytes, stream.handle(), arguments, more...),

@@ -88,14 +88,34 @@ struct Extent {
 /// Blocks that wait for one another must all be on the GPU together.
 enum class Blocks { independent, together };
 
+/// When a kernel in a graph starts. One that may start early calls device::wait_for_earlier_kernels.
+enum class Start {
+  in_order,     // after the kernels before it have ended
+  early,        // as soon as they let it, since it has memory to fetch
+  among_early,  // likewise, but only so that early kernels behind it can: that is, if the graph has had one
+};
+
+struct Placement {
+  Start start = Start::in_order;
+  int cluster = 1;  // neighbouring blocks along x that reach one another's shared memory, from sm_90 on
+};
+
+/// What Start means for this thread's launches. Only the recording of a graph changes it.
+struct EarlyStarts {
+  bool allowed = false, begun = false;
+
+  static EarlyStarts& of_thread();
+};
+
 /// An empty grid launches nothing.
 void launch_with(CudaStream& stream, Kernel kernel, Extent grid, Extent block, void** arguments,
-                 Blocks blocks = Blocks::independent, std::size_t shared_bytes = 0);
+                 Blocks blocks = Blocks::independent, std::size_t shared_bytes = 0, Placement placement = {});
 
 struct LaunchConfig {
   Extent grid, block;
   Blocks blocks = Blocks::independent;
   std::size_t shared_bytes = 0;
+  Placement placement = {};
 };
 
 /// Queues `entry` of cuda/device/`file`, which must take exactly `Params`.
@@ -104,7 +124,7 @@ void launch(CudaStream& stream, std::string_view file, const std::string& entry,
             const Params& params) {
   void* argument = const_cast<Params*>(&params);
   launch_with(stream, load_kernel(stream, file, entry, ParamsType::of<Params>()), config.grid, config.block, &argument,
-              config.blocks, config.shared_bytes);
+              config.blocks, config.shared_bytes, config.placement);
 }
 
 /// An address for a kernel's parameters, after strict mode's check.
