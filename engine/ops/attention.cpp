@@ -8,6 +8,7 @@
 #include "engine/ops/attention_decomposition.h"
 #include "engine/ops/flash_attention.h"
 #include "engine/ops/internal.h"
+#include "kernels/ops/attention.h"
 
 namespace ferry {
 namespace {
@@ -55,7 +56,8 @@ AttentionRule simplified(AttentionRule rule, const AttentionInputs& in) {
 const char* gpu_obstacle(const AttentionInputs& in) {
   constexpr int64_t kShortSide = 128;  // up to here the scores are about as large as the inputs
   if (in.q.dtype() == f64) return "the GPU's kernels do not take f64";
-  if (in.q.dtype() == f32 && std::min(in.q.size(-2), in.k.size(-2)) <= kShortSide) {
+  const bool decodes = in.q.size(-2) <= kernels::kFewQueries && !is_grad_enabled();
+  if (in.q.dtype() == f32 && !decodes && std::min(in.q.size(-2), in.k.size(-2)) <= kShortSide) {
     return "in f32 the GPU's kernels run only for more than 128 queries and keys";
   }
   if (in.q.numel() == 0 || in.v.numel() == 0) return "a tensor is empty";

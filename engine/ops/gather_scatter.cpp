@@ -171,7 +171,8 @@ struct Put final : IndexedOp {
   Specs infer(Inputs in) const override { return {{impl(in[2]).layout.packed(), in[2].dtype()}}; }
 
   Attributes attributes() const override {
-    return IndexedOp::attributes() + Attributes{{"reduce", reduce ? kernels::name_of(*reduce) : "none"}};
+    return IndexedOp::attributes() +
+           Attributes{{"reduce", reduce ? kernels::name_of(*reduce) : "none"}, {"size", size}};
   }
 
   Axes axes(Inputs in, Outputs /*out*/) const override {

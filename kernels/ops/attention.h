@@ -113,6 +113,9 @@ constexpr std::int64_t log_sum_terms(bool on_gpu, DType dtype, bool has_bias) {
   return on_gpu && dtype != f32 && !has_bias ? 1 : 2;
 }
 
+/// For up to this many queries, a GPU has a forward kernel that splits the keys among its SMs.
+inline constexpr std::int64_t kFewQueries = 4;
+
 /// Why no kernel takes the problem; empty if one does. If that is cuDNN's, the first call for a problem makes it.
 std::string flash_attention_refusal(CpuStream& stream, const Attention& problem);
 std::string flash_attention_refusal(CudaStream& stream, const Attention& problem);

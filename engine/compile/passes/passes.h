@@ -19,6 +19,9 @@ void eliminate_dead_code(Program& program);
 /// Drops a fusion that repeats one shortly before it.
 void eliminate_common_subexpressions(Program& program);
 
+/// Drops a tiny fusion or a check that repeats an earlier one, in a step that multiplies few rows.
+void eliminate_tiny_repeats(Program& program);
+
 /// Lets a weight gradient's matmul add to the sum of earlier ones.
 void accumulate_in_matmuls(Program& program);
 
@@ -43,6 +46,9 @@ void rematerialize_residuals(Program& program);
 
 /// Lets an update that overwrites a carried cast wait for the fusion that the cast's last matmul may move into.
 void delay_carried_casts(Program& program);
+
+/// Makes one kernel of the matmuls of a few rows that share their left operand, and of the math around them.
+void fuse_few_rows(Program& program);
 
 /// Moves a matmul into the fusion that reads it first, where one kernel for both is quicker.
 void fuse_matmuls(Program& program);
@@ -71,6 +77,7 @@ struct Pass {
 inline constexpr Pass kPipeline[] = {
     {"lower_formulas", lower_formulas, true},
     {"eliminate_common_subexpressions", eliminate_common_subexpressions, true},
+    {"eliminate_tiny_repeats", eliminate_tiny_repeats},
     {"accumulate_in_matmuls", accumulate_in_matmuls},
     {"fuse", fuse, true},
     {"fold_casts", fold_casts},
@@ -80,6 +87,7 @@ inline constexpr Pass kPipeline[] = {
     {"fuse", fuse},
     {"rematerialize_residuals", rematerialize_residuals},
     {"delay_carried_casts", delay_carried_casts},
+    {"fuse_few_rows", fuse_few_rows},
     {"fuse_matmuls", fuse_matmuls},
     {"split_column_reductions", split_column_reductions},
     {"fuse", fuse},

@@ -73,7 +73,7 @@ class CudaKernel final : public FusedKernel {
         with_matmul_ ? cuda::fused_matmul_params(stream, *with_matmul_, blocks) : device::FusedMatmulParams{};
     std::array<void*, 2> parameters{addresses.data(), &matmul};  // other kernels take only the first
     launch_with(stream, kernel_, {generated_.grid}, {generated_.threads}, parameters.data(), cuda::Blocks::independent,
-                generated_.shared_bytes);
+                generated_.shared_bytes, {with_matmul_ ? cuda::Start::in_order : cuda::Start::among_early});
   }
 
  private:

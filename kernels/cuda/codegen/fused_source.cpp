@@ -64,9 +64,12 @@ $  }
 )";
 
 constexpr std::string_view kKernel = R"(#include "kernels/cuda/device/fused/fused.cuh"
+#include "kernels/cuda/device/common/overlap.cuh"
 namespace ferry::device {
 $
 __global__ void __launch_bounds__($, $) fused(const __grid_constant__ Addresses<$> p) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
 $}
 }
 )";

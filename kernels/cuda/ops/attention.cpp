@@ -37,7 +37,8 @@ std::string cudnn_attention_refusal(CudaStream& stream, const Attention& problem
 constexpr cuda::AttentionKernel kCudnnAttention{"cuDNN", cudnn_attention_refusal, cudnn::attend};
 
 /// The last one is the most general.
-constexpr std::array kAttentionKernels{&kCudnnAttention, &cuda::kWgmmaAttention, &cuda::kMmaAttention};
+constexpr std::array kAttentionKernels{&cuda::kFewQueriesAttention, &kCudnnAttention, &cuda::kWgmmaAttention,
+                                       &cuda::kMmaAttention};
 
 /// Null if there is none. `refusal` is then the last one's reason.
 const cuda::AttentionKernel* attention_kernel_for(CudaStream& stream, const Attention& problem, std::string& refusal) {

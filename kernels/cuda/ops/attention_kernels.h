@@ -21,4 +21,7 @@ struct AttentionKernel {
 /// the second takes all that the first does.
 extern const AttentionKernel kWgmmaAttention, kMmaAttention;
 
+/// device/ops/few_queries.cuh
+extern const AttentionKernel kFewQueriesAttention;
+
 }  // namespace ferry::kernels::cuda

@@ -40,17 +40,19 @@ void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexi
   const Loop loop = by_lines ? make_line_loop(items.shape, dim, buffers) : make_loop(items.shape, buffers);
   const auto entry = cuda::instance(name, element, cuda::index_type({&loop}), loop.rank());
   cuda::with_size_class(buffers.size(), loop.rank(), [&]<int Class>() {
-    cuda::launch(stream, "ops/index.cuh", entry, {.grid = {ceil_div(loop.count(), kThreads)}, .block = {kThreads}},
-                 device::IndexParams<Class>{.items = cuda::checked(stream, items.data),
-                                            .index = cuda::checked(stream, index.data),
-                                            .table = origin_of_table(stream, indexing, entry_bytes),
-                                            .loop = cuda::loop_nest<Class>(loop),
-                                            .table_size = table.shape[dim],
-                                            .table_stride = indexing.table.strides[dim],
-                                            .length = by_lines ? items.shape[dim] : 1,
-                                            .item_stride = items.strides[dim],
-                                            .index_stride = index.strides[dim],
-                                            .reporter = shard_reporter(stream, indexing)});
+    cuda::launch(
+        stream, "ops/index.cuh", entry,
+        {.grid = {ceil_div(loop.count(), kThreads)}, .block = {kThreads}, .placement = {cuda::Start::among_early}},
+        device::IndexParams<Class>{.items = cuda::checked(stream, items.data),
+                                   .index = cuda::checked(stream, index.data),
+                                   .table = origin_of_table(stream, indexing, entry_bytes),
+                                   .loop = cuda::loop_nest<Class>(loop),
+                                   .table_size = table.shape[dim],
+                                   .table_stride = indexing.table.strides[dim],
+                                   .length = by_lines ? items.shape[dim] : 1,
+                                   .item_stride = items.strides[dim],
+                                   .index_stride = index.strides[dim],
+                                   .reporter = shard_reporter(stream, indexing)});
   });
 }
 

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <vector>
 
+#include "kernels/cuda/ops/few_rows_matmul.h"
 #include "kernels/cuda/runtime/gpu.h"
 #include "kernels/cuda/runtime/tuning.h"
 #include "kernels/ops/fp8.h"
@@ -307,6 +308,7 @@ void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& 
 void matmul(CudaStream& stream, const Matmul& operands) {
   if (operands.accumulates()) return call_library(stream, operands);
   if (numel(operands.out.shape) <= kMostTerms / operands.a.shape[2]) return sum_terms(stream, operands);
+  if (cuda::try_few_rows_matmul(stream, operands)) return;
   if (operands.bias == nullptr || operands.out.dtype == operands.a.dtype) return call_library(stream, operands);
   // cuBLASLt writes f32 straight from half factors, but then takes its bias in f32 too.
   const Shape columns{operands.out.shape[2]};

@@ -6,6 +6,8 @@
 #include "kernels/cuda/codegen/pointwise.h"
 #include "kernels/cuda/device/params/attention.cuh"
 #include "kernels/cuda/device/params/convolution.cuh"
+#include "kernels/cuda/device/params/few_queries.cuh"
+#include "kernels/cuda/device/params/few_rows.cuh"
 #include "kernels/cuda/device/params/global_norm.cuh"
 #include "kernels/cuda/device/params/index.cuh"
 #include "kernels/cuda/device/params/pool.cuh"
@@ -144,6 +146,20 @@ TEST_CASE("hand-written kernels compile, and take their structs", "[nvrtc]") {
        }) {
     CHECK(compiles(source, 90));
   }
+}
+
+TEST_CASE("the kernels of decoding compile for old and new GPUs", "[nvrtc]") {
+  const auto of_queries = [](const char* entry) {
+    return written<device::FewQueriesParams>("ops/few_queries.cuh", entry);
+  };
+  const auto of_rows = [](const char* entry) {
+    return written<device::FewRowsParams>("fused/few_rows_plain.cuh", entry);
+  };
+  CHECK(compiles(of_queries("attend_few_queries<bf16, f32, 32, 2>"), 75));
+  CHECK(compiles(of_queries("attend_few_queries<f32, void, 8, 1>"), 120));
+  CHECK(compiles(of_queries("merge_few_queries<f16, 16, 4>"), 90));
+  CHECK(compiles(of_rows("few_rows_matmul<bf16, 16, 16, 3, false>"), 80));
+  CHECK(compiles(of_rows("few_rows_matmul<f32, 2, 8, 3, true>"), 100));
 }
 
 TEST_CASE("a kernel that does not take the host's struct does not compile", "[nvrtc]") {

@@ -3,7 +3,7 @@
 // So that the last of equal indices wins in a long line too, the line is sorted and the others are dropped first.
 #pragma once
 
-#include "kernels/cuda/device/common/common.cuh"
+#include "kernels/cuda/device/common/overlap.cuh"
 #include "kernels/cuda/device/params/index.cuh"
 
 namespace ferry::device {
@@ -12,6 +12,8 @@ namespace ferry::device {
 /// names an entry of another rank.
 template <class Item, class Entry, class I, int Rank, int Class, class Visit>
 void for_each_pair(const IndexParams<Class>& p, Visit visit) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
   Item* items = p.items;
   const i64* index = p.index;
   Entry* table = p.table;
