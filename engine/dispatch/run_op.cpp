@@ -5,15 +5,26 @@
 #include "kernels/runtime/modelled_device.h"
 
 namespace ferry {
+namespace {
+
+/// The most that cuBLASLt is offered. cuDNN's convolutions may take more.
+constexpr std::size_t kMatmulWorkspace = 32 << 20;
+
+}  // namespace
 
 void model_op(const Op& op, kernels::Stream& stream, Inputs inputs, Outputs outputs) {
   if (op.crosses_devices()) return op.run(stream, inputs, outputs);
   kernels::KernelWork work{.multiply_adds = op.multiply_adds(inputs, outputs),
                            .dtype = (inputs.empty() ? outputs : inputs).front().dtype(),
                            .is_attention = op.op_class() == OpClass::per_sample};
-  for (const Inputs tensors : {inputs, outputs}) {
-    for (const Tensor& x : tensors) work.bytes += std::min(x.numel(), impl(x).layout.extent()) * itemsize(x.dtype());
-  }
+  const auto add_bytes = [&](const Tensor& x, int64_t most) {
+    work.bytes += std::min({x.numel(), impl(x).layout.extent(), most}) * itemsize(x.dtype());
+  };
+  const bool picks = op.op_class() == OpClass::movement && outputs.size() == 1;  // as an embedding does from its table
+  for (const Tensor& x : inputs) add_bytes(x, picks ? outputs[0].numel() : x.numel());
+  for (const Tensor& x : outputs) add_bytes(x, x.numel());
+  const bool calls_library = op.op_class() == OpClass::matmul && outputs[0].device().is_cuda();
+  const kernels::Scratch workspace(stream, calls_library ? kMatmulWorkspace : 0);
   static_cast<kernels::ModelledDevice&>(stream.backend()).run_kernel(op.name(), work);
 }
 

@@ -1,7 +1,7 @@
 #include "engine/tensor/deferred.h"
 
 #include <algorithm>
-#include <bit>
+#include <cstring>
 
 #include "engine/tensor/lineage.h"
 
@@ -62,12 +62,23 @@ Tensor snapshot_of(const Tensor& x) {
   return x.clone();
 }
 
+std::uint64_t checksum(const Tensor& x) {
+  const StageScope now(Level::trace, nullptr);
+  const Tensor host = x.detach().to(cpu()).contiguous();
+  const auto* bytes = buffer_of(host).as<const std::byte>();
+  Hash hash;
+  for (std::size_t at = 0, size = host.numel() * itemsize(host.dtype()); at < size; at += sizeof(std::uint64_t)) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, bytes + at, std::min(sizeof word, size - at));
+    hash.add(word);
+  }
+  return hash.value();
+}
+
 std::uint64_t fingerprint_of(const Tensor& x) {
   if (is_deferred(x)) return view_lineage(impl(x).storage->recipe()->fingerprint, x);
   const Evaluation now;
-  Hash values;
-  for (const double value : x.to_vector<double>()) values.add(std::bit_cast<std::uint64_t>(value));
-  return view_lineage(values.value(), x);
+  return view_lineage(checksum(x), x);
 }
 
 void write_in_slabs(const Tensor& target, const Tensor& value) {

@@ -79,7 +79,10 @@ void materialize(const Tensor& x);
 /// The present values of a plain tensor, which later writes do not change. It is deferred if `x` is, and else a copy.
 Tensor snapshot_of(const Tensor& x);
 
-/// Of a plain tensor's layout, and of its recipe or else its values.
+/// Of the bits of a plain tensor's elements, in row-major order. It reads them on the host, also during a trace.
+std::uint64_t checksum(const Tensor& x);
+
+/// Of a plain tensor's layout, and of its recipe or else its checksum.
 std::uint64_t fingerprint_of(const Tensor& x);
 
 /// `target.copy_(value)` for plain tensors of one shape on any devices. It goes a slab at a time, so that a deferred

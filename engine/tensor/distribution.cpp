@@ -42,13 +42,18 @@ int Grid::neighbour(int rank, AxisSet along, int index) const {
   return static_cast<int>(found);
 }
 
+Shape even_lengths(int64_t length, int64_t count) {
+  Shape lengths;
+  for (int64_t i = 0; i < count; ++i) lengths.push_back(length / count + (i < length % count ? 1 : 0));
+  return lengths;
+}
+
 Split Split::even(const Grid& grid, AxisSet axes, const Shape& shape, std::size_t dim) {
   Shape lengths{shape[dim]};
   for (std::size_t axis = 0; axis < grid.sizes.size(); ++axis) {
     if (!has_axis(axes, axis)) continue;
-    const int64_t count = grid.sizes[axis];
     for (const int64_t length : std::exchange(lengths, {})) {
-      for (int64_t i = 0; i < count; ++i) lengths.push_back(length / count + (i < length % count ? 1 : 0));
+      for (const int64_t share : even_lengths(length, grid.sizes[axis])) lengths.push_back(share);
     }
   }
   return {axes & grid.axes(), dim, std::move(lengths)};

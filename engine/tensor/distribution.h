@@ -28,6 +28,9 @@ struct Grid {
   int neighbour(int rank, AxisSet along, int index) const;
 };
 
+/// `length` in `count` pieces, of which the first take the remainder.
+Shape even_lengths(int64_t length, int64_t count);
+
 /// One dim of a tensor, divided among the ranks of each line along some axes.
 struct Split {
   AxisSet axes = 0;
@@ -36,7 +39,7 @@ struct Split {
   int64_t repeats = 1;  // how often that pattern of ranges repeats: above 1 if a reshape merged outer dims into it
   bool yields = false;  // split only to save memory, so an op's other inputs decide its sharding
 
-  /// The most even split. It divides by each axis in turn, and the first ranks take the remainder.
+  /// The most even split. It takes the `even_lengths` along each axis in turn.
   static Split even(const Grid& grid, AxisSet axes, const Shape& shape, std::size_t dim);
 
   /// Where the first range of a line's rank begins, and where the pattern begins again.

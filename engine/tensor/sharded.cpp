@@ -207,6 +207,11 @@ std::vector<Device> members_of(const Device& device) {
   return mesh == nullptr ? std::vector{device} : mesh->devices;
 }
 
+bool is_modelled(const Tensor& x) {
+  if (mesh_of(x) == nullptr) return impl(x).storage->backend().is_modelled();
+  return std::ranges::any_of(Shards::of(x).pieces, is_modelled);
+}
+
 Tensor placed_like(const Tensor& x, const Tensor& model) {
   const DeviceMesh* mesh = mesh_of(model);
   if (mesh == nullptr) return x.to(model.device());

@@ -181,6 +181,9 @@ std::vector<Device> members_of(const Device& device);
 /// Whether `x` lies on a mesh of which this process owns no rank.
 inline bool is_elsewhere(const Tensor& x) { return mesh_of(x) != nullptr && mesh_of(x)->ranks.empty(); }
 
+/// Whether it lies on a dry run's GPU, where it reads as zeros.
+bool is_modelled(const Tensor& x);
+
 /// `x` on the device of `model`, and split or replicated as that is. Differentiable.
 Tensor placed_like(const Tensor& x, const Tensor& model);
 

@@ -30,7 +30,7 @@ const comm::GroupState* processes_behind(const std::vector<Tensor>& tensors) {
   const std::optional<comm::Group> all = comm::group_spanning(tensors);
   const comm::GroupState* group = all ? &comm::GroupState::of(*all) : nullptr;
   for (std::size_t i = 0; i < tensors.size() && group == nullptr; ++i) group = processes_behind(tensors[i]);
-  return group != nullptr && !group->ranks.empty() ? group : nullptr;
+  return group != nullptr && group->job != nullptr && !group->ranks.empty() ? group : nullptr;
 }
 
 int place_among(const comm::GroupState* processes) {

@@ -21,6 +21,7 @@
 #include "nn/support/checks.h"
 #include "nn/training/checkpoint_writer.h"
 #include "nn/training/same_bits.h"
+#include "nn/training/same_checkpoint.h"
 
 namespace ferry {
 namespace {
@@ -150,12 +151,6 @@ StateDict entries_of(const CheckpointParts& parts) {
   return entries;
 }
 
-/// Whether it lies on a dry run's GPU, where it reads as zeros.
-bool is_modelled(const Tensor& x) {
-  if (mesh_of(x) == nullptr) return impl(x).storage->backend().is_modelled();
-  return std::ranges::any_of(Shards::of(x).pieces, is_modelled);
-}
-
 /// Drops the keys that other processes load and this one lacks.
 void leave_to_others(StateDict& saved, const StateDict& own, const comm::GroupState& processes) {
   comm::CallRecord keys{.call = "load_checkpoint"};
@@ -181,9 +176,10 @@ void load_part(const std::string& path, const CheckpointPart& part, const StateD
 }
 
 std::map<std::string, StateDict> open_parts(const std::string& path, const CheckpointParts& parts,
-                                            const LoadCheckpointOptions& options, const comm::GroupState* sharers) {
+                                            const LoadCheckpointOptions& options, const comm::GroupState* processes) {
   auto [entries, metadata] = open_checkpoint(path);
-  if (sharers != nullptr) leave_to_others(entries, entries_of(parts), *sharers);
+  if (processes != nullptr) check_same_checkpoint(path, entries, *processes);
+  if (processes != nullptr && options.group) leave_to_others(entries, entries_of(parts), *processes);
   if (options.same_bits && has_same_bits_note(metadata)) {
     check_same_bits(path, metadata, same_bits_note(entries_of(parts), options.group));
   }
@@ -291,7 +287,7 @@ void load_checkpoint(const std::string& path, const CheckpointParts& parts, cons
   std::vector<StateDict> before;
   load_atomically("load_checkpoint", processes, [&]() -> Commit {
     if (error) std::rethrow_exception(error);
-    saved = open_parts(path, all, options, options.group ? processes : nullptr);
+    saved = open_parts(path, all, options, processes);
     for (std::size_t i = 0; i < unstaged; ++i) before.push_back(host_copy(all[i].save()));
     return [] {};
   });

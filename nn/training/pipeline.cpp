@@ -104,8 +104,7 @@ std::vector<Pipeline::Batch> cut_batch(const PipelineState& state, const Tensor&
   }
   const int64_t rows = input.size(0), count = std::clamp<int64_t>(rows, 1, state.options.micro_batches);
   std::vector<Pipeline::Batch> micro_batches;
-  for (int64_t i = 0, start = 0; i < count; ++i) {
-    const int64_t length = rows / count + (i < rows % count ? 1 : 0);
+  for (int64_t start = 0; const int64_t length : even_lengths(rows, count)) {
     const auto part = [&](const Tensor& x, std::size_t stage) {
       return checked_for_stage(state, narrow(x, 0, start, length), x, stage);
     };

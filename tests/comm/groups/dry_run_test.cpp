@@ -1,4 +1,5 @@
 // A dry run against real steps on CPUs, and against times that are worked out by hand.
+#include <filesystem>
 #include <fstream>
 
 #include "comm/groups/dry_job.h"
@@ -95,7 +96,7 @@ TEST_CASE("a dry run times a terabyte of matmul, and takes no memory for it", "[
   const auto square_of = [](const Tensor& a) { return matmul(a, a); };
   const auto compiled = compile(square_of);
   for (const comm::DryRunReport& report : {dry.measure([&] { square_of(x); }), dry.measure([&] { compiled(x); })}) {
-    CHECK(report.peak_bytes == 4 * kSide * kSide);
+    CHECK(report.peak_bytes == 4 * kSide * kSide + (32 << 20));
     CHECK(is_near(report.step_us, std::pow(kSide, 3) / (0.67 * 108 * 1410 * 1024)));
   }
   CHECK(memory_stats(cpu()).peak_bytes == before);
@@ -142,6 +143,10 @@ TEST_CASE("a dry run refuses what it cannot model, and leaves nothing behind", "
     nn::Linear stage(1, 1);
     const auto loss = [](const Tensor& y, const Tensor& /*target*/) { return sum(y); };
     CHECK_ERROR(nn::Pipeline({stage, stage, stage, stage}, comm::world(), loss), "dry run", "stage");
+    const TemporaryFolder folder;
+    CHECK_ERROR(save_npy(folder.path + "/x", ones({1}, {.device = cuda()})), "save_npy", "no values in a DryRun");
+    CHECK_ERROR(save_safetensors(folder.path + "/x", {{"x", comm::shard(ones({4}), comm::world())}}), "no values");
+    CHECK(std::filesystem::is_empty(folder.path));
     set_memory_limit(cuda(), 100);
     CHECK_THROWS_AS(ones({100}, {.device = cuda()}), OutOfMemory);
     escaped = ones({1}, {.device = cuda()});

@@ -191,6 +191,25 @@ GROUP_TEST("a damaged shard and a full disk are errors on every rank, and lose n
   CHECK(run.values() == saved);
 }
 
+PROCESS_TEST("processes must load one checkpoint, or copies of it", "[checkpoint]") {
+  const CommonFolder folder(group);
+  for (const bool sharded : {false, true}) {
+    ShardedRun run;
+    nn::fully_shard(run.net, group);
+    const auto path = [&](const char* name) { return folder.path + name + (sharded ? " folder" : " file"); };
+    for (const char* name : {"early", "copy"}) save_checkpoint(path(name), run.parts, {.sharded = sharded});
+    const auto early = run.values();
+    run.step();
+    save_checkpoint(path("late"), run.parts, {.sharded = sharded});
+    const auto late = run.values();
+    CHECK_ERROR(load_checkpoint(path(group.rank() == 0 ? "late" : "early"), run.parts), "different checkpoints",
+                "process 0 opened " + path("late"), "process 1 opened " + path("early"));
+    CHECK(run.values() == late);
+    load_checkpoint(path(group.rank() == 0 ? "copy" : "early"), run.parts);
+    CHECK(run.values() == early);
+  }
+}
+
 GROUP_TEST("a checkpoint is written while training goes on", "[checkpoint][threads]") {
   const CommonFolder folder(group);
   ShardedRun run, loaded;
