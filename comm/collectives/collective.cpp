@@ -19,21 +19,28 @@ Tensor reduce_pieces(const std::vector<Tensor>& pieces, ReduceOp reduce) {
   return reduce == ReduceOp::min ? min(layers, 0) : max(layers, 0);
 }
 
-}  // namespace
-
-Attributes Collective::attributes() const {
-  Attributes all{{"sources", Shape{pattern_.sources.first, pattern_.sources.count}},
-                 {"targets", Shape{pattern_.targets.first, pattern_.targets.count}},
-                 {"shape", pattern_.shape},
-                 {"dtype", pattern_.dtype}};
-  if (pattern_.rounded) all.emplace_back("rounded", *pattern_.rounded);
-  for (const auto& [name, division] : {std::pair{"cut", &pattern_.cut}, std::pair{"join", &pattern_.join}}) {
+Attributes attributes_of(const Pattern& pattern) {
+  Attributes all{{"sources", Shape{pattern.sources.first, pattern.sources.count}},
+                 {"targets", Shape{pattern.targets.first, pattern.targets.count}},
+                 {"shape", pattern.shape},
+                 {"dtype", pattern.dtype}};
+  if (pattern.rounded) all.emplace_back("rounded", *pattern.rounded);
+  if (pattern.presummed) all.emplace_back("presummed", true);
+  for (const auto& [name, division] : {std::pair{"cut", &pattern.cut}, std::pair{"join", &pattern.join}}) {
     if (!*division) continue;
     all.emplace_back(name, (*division)->dim);
     for (const Shape& lengths : (*division)->rows) all.emplace_back("lengths", lengths);
   }
-  return all + Attributes{
-                   {"op", kernels::name_of(pattern_.reduce)}, {"divisor", pattern_.divisor}, {"exact", pattern_.exact}};
+  return all +
+         Attributes{{"op", kernels::name_of(pattern.reduce)}, {"divisor", pattern.divisor}, {"exact", pattern.exact}};
+}
+
+}  // namespace
+
+Attributes Collective::attributes() const {
+  Attributes all;
+  for (const Pattern& pattern : patterns_) all = all + attributes_of(pattern);
+  return all;
 }
 
 std::size_t count_owned(const GroupState& group, Ranks ranks) {
@@ -49,12 +56,14 @@ Specs Collective::infer(Inputs inputs) const {
   const GroupState& group = GroupState::of(group_);
   const bool keeps_order = group.transport->writes_any_layout() && !pattern_.cut && !pattern_.join;
   Specs specs;
-  for (const int rank : group.ranks) {
-    const auto is_there = [&](const Spec& spec) { return spec.device == group.members[rank].device; };
-    if (!pattern_.targets.has(rank) || (pattern_.shares_results && std::ranges::any_of(specs, is_there))) continue;
-    specs.push_back({keeps_order ? impl(inputs[0]).layout.packed()
-                                 : Layout::row_major(pattern_.result_shape(rank - pattern_.targets.first)),
-                     pattern_.result_dtype(), group.members[rank].device});
+  for (const Pattern& pattern : patterns_) {
+    for (const int rank : group.ranks) {
+      const auto is_there = [&](const Spec& spec) { return spec.device == group.members[rank].device; };
+      if (!pattern.targets.has(rank) || (pattern.shares_results && std::ranges::any_of(specs, is_there))) continue;
+      specs.push_back({keeps_order ? impl(inputs[0]).layout.packed()
+                                   : Layout::row_major(pattern.result_shape(rank - pattern.targets.first)),
+                       pattern.result_dtype(), group.members[rank].device});
+    }
   }
   if (specs.empty()) specs.push_back({Layout::row_major({}), pattern_.dtype, group.devices.front()});
   return specs;
@@ -63,11 +72,20 @@ Specs Collective::infer(Inputs inputs) const {
 void Collective::run(kernels::Stream& stream, Inputs inputs, Outputs outputs) const {
   const GroupState& group = GroupState::of(group_);
   const std::size_t results = count_owned(group, pattern_.targets) == 0 ? 0 : outputs.size();
+  const bool is_recorder = &stream != &stream.backend().compute();
+  const Scoped recording(Transport::recorder, is_recorder ? &stream : nullptr);
+  if (patterns_.size() > 1) return group.transport->run_together(patterns_, inputs, outputs);
   if (results == 0) {
-    impl(outputs[0]).storage->await(stream, Use::write);
+    if (!is_recorder) impl(outputs[0]).storage->await(stream, Use::write);
     kernels::fill(stream, kernels::Source::of(0), buffer_of(outputs[0]));
   }
   group.transport->run(pattern_, inputs.first(count_owned(group, pattern_.sources)), outputs.first(results));
+}
+
+bool Collective::can_be_recorded() const { return GroupState::of(group_).transport->can_be_recorded(); }
+
+void Collective::note_graph(const std::shared_ptr<CollectiveGraph>& graph) const {
+  GroupState::of(group_).transport->note_graph(graph);
 }
 
 Tensors Collective::backward(const Backward& pass) const {
@@ -91,11 +109,11 @@ Tensors Collective::backward(const Backward& pass) const {
   return {results.data(), results.data() + count_owned(group, pattern_.sources)};
 }
 
-bool Collective::kernel_accepts(Inputs /*inputs*/) const { return GroupState::of(group_).transport->is_usable(); }
+bool Collective::kernel_accepts(Inputs /*inputs*/) const { return has_transport(group_); }
 
 std::optional<Tensors> Collective::decompose(Inputs inputs) const {
   const GroupState& group = GroupState::of(group_);
-  if (group.job != nullptr) return std::nullopt;
+  if (group.job != nullptr || pattern_.presummed || patterns_.size() > 1) return std::nullopt;
   const auto& cut = pattern_.cut;
   std::vector<std::vector<Tensor>> offered;
   for (int source = 0; source < pattern_.sources.count; ++source) {
@@ -117,10 +135,17 @@ std::optional<Tensors> Collective::decompose(Inputs inputs) const {
   return results;
 }
 
+bool has_transport(const Group& group) { return GroupState::of(group).transport->is_usable(); }
+
+Tensors apply_together(const Group& group, std::vector<Pattern> patterns, Inputs inputs) {
+  for (Pattern& pattern : patterns) pattern.shares_results = false;
+  return apply_all(std::make_shared<const Collective>(group, std::move(patterns)), inputs);
+}
+
 std::vector<Tensor> apply_collective(const Group& group, Pattern pattern, Inputs inputs, bool recorded) {
   GroupState& state = GroupState::of(group);
   const bool shares_results = pattern.shares_results = pattern.shares_results && state.is_logical() && !pattern.cut;
-  const auto op = std::make_shared<const Collective>(group, std::move(pattern));
+  const auto op = std::make_shared<const Collective>(group, std::vector{std::move(pattern)});
   const Scoped whose(running_rank, LogicalRank{state.is_logical() ? &state : nullptr});
   Tensors anchored;
   if (recorded && !is_recorded(inputs)) {

@@ -12,12 +12,6 @@ bool Division::is_even() const {
                      [&](const Shape& row) { return std::all_of(row.begin(), row.end(), like_first); });
 }
 
-Shape even_lengths(int64_t length, int count) {
-  Shape lengths;
-  for (int i = 0; i < count; ++i) lengths.push_back(length / count + (i < length % count ? 1 : 0));
-  return lengths;
-}
-
 std::string_view Pattern::name() const {
   if (cut && join) return "all_to_all";
   if (cut) return sources.count == 1 ? "scatter" : "reduce_scatter";

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/tensor/distribution.h"
 #include "kernels/ops/map.h"
 
 namespace ferry::comm {
@@ -37,9 +38,6 @@ struct Division {
   bool is_even() const;
 };
 
-/// `length` in `count` pieces, of which the first take the remainder.
-Shape even_lengths(int64_t length, int count);
-
 /// Its functions number sources and targets from 0, each within its own side.
 struct Pattern {
   Ranks sources = {}, targets = {};
@@ -56,6 +54,10 @@ struct Pattern {
   /// Whether logical ranks on one device get one tensor for their equal results. Such a pattern has all ranks
   /// as its targets, and is never recorded.
   bool shares_results = false;
+
+  /// Whether each source holds the sum of its whole subtree of logical ranks already (comm/groups/sum_tree.h). Such a
+  /// pattern is never recorded.
+  bool presummed = false;
 
   DType result_dtype() const { return rounded.value_or(dtype); }
   bool reduces() const { return !join && sources.count > 1; }

@@ -145,8 +145,9 @@ std::vector<Member> lay_out_ranks(std::string_view call, std::vector<Member> dev
 
 bool GroupState::owns(int rank) const { return job == nullptr || members[rank].process == job->process(); }
 
-Group GroupState::intern(Job* job, std::vector<Member> members, GroupOptions options) {
+Group GroupState::intern(Job* job, std::vector<Member> members, GroupOptions options, std::vector<int> origins) {
   if (options.logical_ranks > 0) options.logical_ranks = static_cast<int>(members.size());  // fewer in a subgroup
+  while (std::ssize(origins) < options.logical_ranks) origins.push_back(static_cast<int>(origins.size()));
   const auto is_here = [&](const Member& member) { return member.process == job->process(); };
   if (job != nullptr && std::all_of(members.begin(), members.end(), is_here)) {
     job = nullptr;
@@ -158,6 +159,7 @@ Group GroupState::intern(Job* job, std::vector<Member> members, GroupOptions opt
   for (const auto& [process, device] : members) {
     key.second.insert(key.second.end(), {process, device.is_cuda(), device.index()});
   }
+  key.second.insert(key.second.end(), origins.begin(), origins.end());
   if (DryJob::models(members)) key.first = DryJob::active;  // even one rank must not be taken for a real one later
 
   static auto& mutex = immortal<std::recursive_mutex>();  // logical ranks make the group of their devices
@@ -166,6 +168,7 @@ Group GroupState::intern(Job* job, std::vector<Member> members, GroupOptions opt
   auto found = groups.find(key);
   if (found == groups.end()) {
     found = groups.emplace(key, make_group(job, std::move(members), options)).first;
+    found->second->origins = std::move(origins);
     found->second->identity = Hash().add(key.second).value();
   }
   return Group(found->second.get());
@@ -193,14 +196,16 @@ Group Group::subgroup(const std::vector<int>& ranks) const {
   if (state_->axis) return own_line("subgroup", *this).subgroup(ranks);
   if (ranks.empty()) fail("subgroup", "the list of ranks is empty; name at least one");
   std::vector<Member> members;
+  std::vector<int> origins;
   for (const int rank : ranks) {
     if (rank < 0 || rank >= size() || std::count(ranks.begin(), ranks.end(), rank) > 1) {
       fail("subgroup", "rank ", rank, " is repeated or not in a group of ", size(), "; name each once, from 0 to ",
            size() - 1);
     }
     members.push_back(state_->members[rank]);
+    if (state_->is_logical()) origins.push_back(state_->origins[rank]);
   }
-  return GroupState::intern(state_->job, std::move(members), state_->options);
+  return GroupState::intern(state_->job, std::move(members), state_->options, std::move(origins));
 }
 
 std::ostream& operator<<(std::ostream& out, const Group& group) {

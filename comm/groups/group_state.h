@@ -29,6 +29,9 @@ struct __attribute__((visibility("hidden"))) detail::GroupState {
   std::vector<int> processes;   // those with a rank, ascending
   GroupOptions options;
 
+  /// Each logical rank's number in the group that it was made for. So two subgroups are two, also on one device.
+  std::vector<int> origins;
+
   std::vector<int> ranks;  // those that this process owns, and their devices
   std::vector<Device> devices;
 
@@ -74,7 +77,7 @@ struct __attribute__((visibility("hidden"))) detail::GroupState {
 
   static GroupState& of(const Group& group) { return *group.state_; }
   static Group handle(GroupState& state) { return Group(&state); }
-  static Group intern(Job* job, std::vector<Member> members, GroupOptions options);
+  static Group intern(Job* job, std::vector<Member> members, GroupOptions options, std::vector<int> origins = {});
 };
 
 using detail::GroupState;

@@ -283,7 +283,9 @@ std::optional<Group> group_spanning(const std::vector<Tensor>& tensors) {
   if (meshes.size() < 2) return std::nullopt;
   Job* job = job_behind(meshes);
   const std::set<int> first = processes_among(members_in(job, *meshes[0]));
-  const auto is_alike = [&](const GroupMesh* mesh) { return processes_among(members_in(job, *mesh)) == first; };
+  const auto is_alike = [&](const GroupMesh* mesh) {
+    return !mesh->is_logical && processes_among(members_in(job, *mesh)) == first;
+  };
   if (std::ranges::all_of(meshes, is_alike)) return std::nullopt;
   return one_rank_a_process(job, meshes);
 }

@@ -26,6 +26,7 @@ Parcel hand_over(std::string_view call, const Parcel& parcel, const GroupMesh& f
 Tensor hand_over(const Tensor& x, const GroupMesh& to);
 
 /// If the tensors lie on meshes that do not all have the same processes, a group with a rank in each of those.
+/// Several meshes of logical ranks always have one, so that what is done with it does not depend on where they lie.
 std::optional<Group> group_spanning(const std::vector<Tensor>& tensors);
 
 /// The mesh of the other axes, over the ranks that have `index` along `axes`.

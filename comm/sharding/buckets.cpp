@@ -10,14 +10,13 @@
 #include <numeric>
 #include <tuple>
 
-#include "comm/sharding/exchange.h"
+#include "comm/sharding/summands.h"
+#include "comm/sharding/unpacked.h"
 #include "engine/dispatch/stages/trace.h"
 #include "engine/formula/formula.h"
 
 namespace ferry::comm {
 namespace {
-
-Tensor flat_memory(const Tensor& piece) { return alias(piece, {{piece.numel()}, {1}, impl(piece).layout.offset}); }
 
 /// Tensors in this order start at multiples of the largest power of two that divides their sizes.
 Shape aligned_order(const Shape& sizes) {
@@ -28,14 +27,23 @@ Shape aligned_order(const Shape& sizes) {
   return order;
 }
 
-/// A block with the dense pieces at their `starts`, copied in one launch.
-Tensor packed(const Tensors& pieces, const Shape& starts, int64_t size, DType dtype) {
+/// A block with the dense pieces at their `starts`, made in one launch. With several `summands`, each run of that many
+/// pieces is added up.
+Tensor packed(const Tensors& pieces, const Shape& starts, int64_t size, DType dtype, const Summands& summands = {}) {
   Tensor block = allocate(Layout::row_major({size}), dtype, pieces[0].device());
-  std::vector<Formula::Job> copies;
+  const std::size_t run = std::max<std::size_t>(summands.ranks.size(), 1);
+  Tensors sources, places;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
     if (pieces[i].numel() == 0) continue;
-    copies.push_back({{flat_memory(pieces[i])}, {narrow(block, 0, starts[i], pieces[i].numel())}});
+    sources.push_back(flat_memory(pieces[i]));
+    if (i % run == 0) places.push_back(narrow(block, 0, starts[i / run], pieces[i].numel()));
   }
+  if (run > 1) {
+    summands.add_up(sources, places);
+    return block;
+  }
+  std::vector<Formula::Job> copies;
+  for (std::size_t i = 0; i < places.size(); ++i) copies.push_back({{sources[i]}, {places[i]}});
   Formula::identity().update_each(copies);
   return block;
 }
@@ -43,6 +51,12 @@ Tensor packed(const Tensors& pieces, const Shape& starts, int64_t size, DType dt
 /// Where the entries lie in the block of one rank's line.
 class BlockLayout {
  public:
+  /// Neighbours whose pieces of every entry have the same shapes, so that one strided copy serves them all.
+  struct Run {
+    int first, count;
+    Layout piece;  // of the first, in the block
+  };
+
   BlockLayout(const std::vector<BucketEntry>& entries, const Grid& grid, int rank)
       : own_starts(entries.size()), entries_(entries), runs_(entries.size()) {
     const AxisSet axes = entries[0].split.axes;
@@ -64,29 +78,26 @@ class BlockLayout {
         Layout piece = held.piece_layout(entries[i].whole, grid, grid.neighbour(rank, axes, first));
         if (grid.index(rank, axes) >= first) own_starts[i] = length;
         piece.offset = size + std::exchange(length, length + kernels::numel(piece.shape));
-        runs_[i].push_back({first, next - first, std::move(piece)});
+        if (kernels::numel(piece.shape) > 0) runs_[i].push_back({first, next - first, std::move(piece)});
       }
       lengths.resize(next, length);
       size += (next - first) * length;
     }
   }
 
-  /// Calls `copy(part of block, part of whole)` until all of the entry's tensor `whole` has been covered.
-  template <class Copy>
-  void for_each_part(std::size_t entry, const Tensor& block, const Tensor& whole, const Copy& copy) const {
+  /// Together they cover the entry's tensor.
+  const std::vector<Run>& runs(std::size_t entry) const { return runs_[entry]; }
+
+  /// A run's pieces, stacked, as they lie in the block and in the entry's tensor.
+  Tensor in_block(const Run& run, const Tensor& block) const {
+    return stacked(block, run.count, run.piece, lengths[run.first]);
+  }
+
+  Tensor in_whole(std::size_t entry, const Run& run, const Tensor& whole) const {
     const Split& split = entries_[entry].split;
-    for (const auto& [first, count, piece] : runs_[entry]) {
-      if (kernels::numel(piece.shape) == 0) continue;
-      const auto stacked = [count](const Tensor& x, Layout layout, int64_t step) {
-        layout.shape.insert(layout.shape.begin(), count);
-        layout.strides.insert(layout.strides.begin(), step);
-        layout.offset += impl(x).layout.offset;
-        return alias(x, std::move(layout));
-      };
-      const int64_t stride = whole.strides()[split.dim];
-      copy(stacked(block, piece, lengths[first]),
-           stacked(whole, {piece.shape, whole.strides(), split.start(first) * stride}, split.lengths[first] * stride));
-    }
+    const int64_t stride = whole.strides()[split.dim];
+    return stacked(whole, run.count, {run.piece.shape, whole.strides(), split.start(run.first) * stride},
+                   split.lengths[run.first] * stride);
   }
 
   Shape lengths;     // of each rank's part of the block
@@ -94,11 +105,12 @@ class BlockLayout {
   int64_t size = 0;
 
  private:
-  /// Neighbours whose pieces of every entry have the same shapes, so that one strided copy serves them all.
-  struct Run {
-    int first, count;
-    Layout piece;  // of the first, in the block
-  };
+  static Tensor stacked(const Tensor& x, int64_t count, Layout first, int64_t step) {
+    first.shape.insert(first.shape.begin(), count);
+    first.strides.insert(first.strides.begin(), step);
+    first.offset += impl(x).layout.offset;
+    return alias(x, std::move(first));
+  }
 
   const std::vector<BucketEntry>& entries_;
   std::vector<std::vector<Run>> runs_;  // for each entry
@@ -111,27 +123,13 @@ std::vector<BlockLayout> block_layouts(const GroupMesh& mesh, const std::vector<
   return layouts;
 }
 
-/// Runs the all-gather, or else the reduce-scatter, of each rank's block.
-Tensors exchange_blocks(const Exchange& all, bool gathers, const std::vector<BucketEntry>& entries,
-                        const std::vector<BlockLayout>& layouts, const Tensors& blocks) {
-  int64_t total = 0;
-  for (const BucketEntry& entry : entries) total += kernels::numel(entry.whole.shape);
-  const auto run = [&](const Group& line, int rank, const Tensors& own) {
-    const BlockLayout& layout = layouts[std::ranges::find(all.mesh.ranks, rank) - all.mesh.ranks.begin()];
-    const Division parts{0, {layout.lengths}};
-    Pattern pattern = gathers ? all.pattern({layout.size}, std::nullopt, parts) : all.pattern({layout.size}, parts);
-    return Tensors(apply_collective(line, std::move(pattern), own, false));
-  };
-  return all.in_each_line(gathers ? "all_gather" : "reduce_scatter", {total}, blocks, run);
-}
-
 AxisSet varying_in(const std::vector<BucketEntry>& entries) {
   AxisSet varying = entries[0].split.axes;
   for (const BucketEntry& entry : entries) varying |= entry.others.varying_axes();
   return varying;
 }
 
-/// The tensors are of one dtype, and partial along the same axes. Their shares become parts of one block on each rank.
+/// The tensors are of one dtype, and partial along the same axes.
 void scatter_bucket(const GroupMesh& mesh, const std::vector<const DeviceMesh::Scatter*>& bucket, Outputs results) {
   std::vector<BucketEntry> entries;
   std::vector<Tensors> terms;
@@ -140,16 +138,30 @@ void scatter_bucket(const GroupMesh& mesh, const std::vector<const DeviceMesh::S
     entries.push_back({scatter->layout, own.distribution.without(scatter->split.axes), scatter->split});
     terms.push_back(std::move(own.pieces));
   }
+  const Exchange all{mesh, entries[0].split.axes, terms[0][0].dtype(),
+                     mesh.piece_dtype(results[0].dtype(), entries[0].others)};
+  if (all.sent == kernels::wide(all.sent) && travels_unpacked(all, entries)) {
+    terms = scatter_unpacked(all, entries, std::move(terms));
+    for (std::size_t i = 0; i < entries.size(); ++i)
+      Shards::of(results[i]).hold(entries[i].others.with(entries[i].split), std::move(terms[i]));
+    return;
+  }
   const std::vector<BlockLayout> layouts = block_layouts(mesh, entries);
-  Tensors blocks = mesh.make_pieces(varying_in(entries), [&](std::size_t r) {
-    Tensor block = allocate(Layout::row_major({layouts[r].size}), terms[0][r].dtype(), mesh.devices[r]);
+  const auto pack = [&](const Summands& summands, DType dtype) {
+    const std::size_t first = summands.ranks[0];
+    Tensor block = allocate(Layout::row_major({layouts[first].size}), dtype, mesh.devices[first]);
     for (std::size_t i = 0; i < entries.size(); ++i) {
-      layouts[r].for_each_part(i, block, terms[i][r], [](const Tensor& to, const Tensor& from) { to.copy_(from); });
+      for (const BlockLayout::Run& run : layouts[first].runs(i)) {
+        Tensors parts;
+        for (const std::size_t r : summands.ranks) parts.push_back(layouts[first].in_whole(i, run, terms[i][r]));
+        const Tensor place = layouts[first].in_block(run, block);
+        parts.size() == 1 ? void(place.copy_(parts[0])) : summands.add_up(parts, {&place, 1});
+      }
     }
     return block;
-  });
-  const DType received = mesh.piece_dtype(results[0].dtype(), entries[0].others);
-  blocks = exchange_blocks({mesh, entries[0].split.axes, blocks[0].dtype(), received}, false, entries, layouts, blocks);
+  };
+  const auto cut = [&](std::size_t r) { return Division{0, {layouts[r].lengths}}; };
+  const Tensors blocks = sum_blocks(all, {varying_in(entries), elements_in(entries), pack, true, cut});
   for (std::size_t i = 0; i < entries.size(); ++i) {
     const Distribution made = entries[i].others.with(entries[i].split);
     Shards::of(results[i]).hold(made, mesh.make_pieces(made.varying_axes(), [&](std::size_t r) {
@@ -174,19 +186,24 @@ void reduce_bucket(const GroupMesh& mesh, const std::vector<Shards*>& bucket, DT
     varying |= shards->distribution.varying_axes();
     total += kernels::numel(shards->whole.shape);
   }
-  std::vector<Shape> starts(mesh.ranks.size(), Shape(bucket.size()));
-  Tensors blocks = mesh.make_pieces(varying, [&](std::size_t r) {
-    Tensors terms;
+  std::vector<Shape> starts(mesh.ranks.size(), Shape(bucket.size() + 1));  // the last is the block's end
+  for (std::size_t r = 0; r < starts.size(); ++r) {
     Shape sizes;
-    for (const Shards* shards : bucket) sizes.push_back(terms.emplace_back(shards->pieces[r]).numel());
-    int64_t end = 0;
+    for (const Shards* shards : bucket) sizes.push_back(shards->pieces[r].numel());
+    int64_t& end = starts[r].back();
     for (const int64_t i : aligned_order(sizes)) starts[r][i] = std::exchange(end, end + sizes[i]);
-    return bucket.size() == 1 ? flat_memory(terms[0]) : packed(terms, starts[r], end, terms[0].dtype());
-  });
-  const Exchange all{mesh, bucket[0]->distribution.partial, blocks[0].dtype(), dtype};
-  blocks = all.in_each_line("all_reduce", {total}, blocks, [&](const Group& line, int /*rank*/, const Tensors& own) {
-    return Tensors(apply_collective(line, all.pattern(own[0].shape()), own, false));
-  });
+  }
+  const auto pack = [&](const Summands& summands, DType held) {
+    const Shape& own_starts = starts[summands.ranks[0]];
+    Tensors terms;
+    for (const Shards* shards : bucket) {
+      for (const std::size_t r : summands.ranks) terms.push_back(shards->pieces[r]);
+    }
+    if (terms.size() == 1 && terms[0].dtype() == held) return flat_memory(terms[0]);
+    return packed(terms, own_starts, own_starts.back(), held, summands);
+  };
+  const Tensors blocks = sum_blocks({mesh, bucket[0]->distribution.partial, bucket[0]->pieces[0].dtype(), dtype},
+                                    {varying, total, pack, bucket.size() > 1});
   for (std::size_t i = 0; i < bucket.size(); ++i) {
     Shards& shards = *bucket[i];
     const Distribution reduced = shards.distribution.reduced();
@@ -199,6 +216,12 @@ void reduce_bucket(const GroupMesh& mesh, const std::vector<Shards*>& bucket, DT
 
 }  // namespace
 
+int64_t elements_in(const std::vector<BucketEntry>& entries) {
+  int64_t total = 0;
+  for (const BucketEntry& entry : entries) total += kernels::numel(entry.whole.shape);
+  return total;
+}
+
 BucketGather::BucketGather(const GroupMesh& mesh, Inputs tensors, AxisSet axes, DType dtype) : mesh_(mesh) {
   const CheckedLineage lineage(mesh, tensors);
   for (const Tensor& x : tensors) {
@@ -210,13 +233,26 @@ BucketGather::BucketGather(const GroupMesh& mesh, Inputs tensors, AxisSet axes, 
     results_ = {assemble(whole, mesh.device(), others, mesh.pieces_as(tensors[0].to(dtype), others))};
     return;
   }
+  const Exchange all{mesh, axes, dtype, dtype};
+  if (travels_unpacked(all, entries_)) {
+    std::vector<Tensors> shares;
+    for (const Tensor& x : tensors) shares.push_back(Shards::of(x).pieces);
+    shares = gather_unpacked(all, entries_, std::move(shares));
+    for (std::size_t e = 0; e < entries_.size(); ++e)
+      results_.push_back(assemble(entries_[e].whole, mesh.device(), entries_[e].others, std::move(shares[e])));
+    return;
+  }
   const std::vector<BlockLayout> layouts = block_layouts(mesh, entries_);
   const Tensors own = mesh.make_pieces(varying_in(entries_), [&](std::size_t r) {
     Tensors pieces;
     for (const Tensor& x : tensors) pieces.push_back(Shards::of(x).pieces[r]);
     return packed(pieces, layouts[r].own_starts, layouts[r].lengths[mesh.grid.index(mesh.ranks[r], axes)], dtype);
   });
-  blocks_ = exchange_blocks({mesh, axes, dtype, dtype}, true, entries_, layouts, own);
+  blocks_ = all.in_each_line("all_gather", {elements_in(entries_)}, own, [&](const Group& line, int rank, Inputs sent) {
+    const BlockLayout& layout = layouts[std::ranges::find(mesh.ranks, rank) - mesh.ranks.begin()];
+    return Tensors(
+        apply_collective(line, all.pattern({layout.size}, std::nullopt, Division{0, {layout.lengths}}), sent, false));
+  });
 }
 
 const Tensor& BucketGather::result(std::size_t i) {
@@ -228,8 +264,8 @@ const Tensor& BucketGather::result(std::size_t i) {
         results.emplace_back(allocate(entries_[e].whole, blocks_[0].dtype(), mesh_.device(), entries_[e].others));
     for (std::size_t r = 0; r < blocks_.size(); ++r) {
       if (mesh_.first_replica(r, entries_[e].others.varying_axes()) != r) continue;
-      const auto unpack = [](const Tensor& from, const Tensor& to) { to.copy_(from); };
-      layouts[r].for_each_part(e, blocks_[r], Shards::of(made).pieces[r], unpack);
+      for (const BlockLayout::Run& run : layouts[r].runs(e))
+        layouts[r].in_whole(e, run, Shards::of(made).pieces[r]).copy_(layouts[r].in_block(run, blocks_[r]));
     }
   }
   blocks_.clear();

@@ -1,4 +1,5 @@
-// One collective for many tensors. Their pieces are packed into a block on each rank, and the block is what travels.
+// One collective for many tensors. Their pieces are packed into a block on each rank, and the block is what travels,
+// unless they can go as they lie (unpacked.h).
 #pragma once
 
 #include <vector>
@@ -13,6 +14,11 @@ struct BucketEntry {
   Distribution others;
   Split split;
 };
+
+int64_t elements_in(const std::vector<BucketEntry>& entries);
+
+/// The elements of a dense tensor, in the order of its memory.
+inline Tensor flat_memory(const Tensor& x) { return alias(x, {{x.numel()}, {1}, impl(x).layout.offset}); }
 
 /// An all-gather that has been queued. Compute waits for it only once its results are taken.
 class BucketGather {

@@ -4,16 +4,14 @@
 #include <ferry/ops.h>
 
 #include <algorithm>
-#include <cstring>
 #include <ostream>
 
 #include "comm/collectives/collective.h"
 #include "comm/groups/agreement.h"
 #include "comm/sharding/between_meshes.h"
 #include "engine/autograd/tape.h"
-#include "engine/dispatch/stages/trace.h"
+#include "engine/dispatch/logical_rank.h"
 #include "engine/tensor/deferred.h"
-#include "kernels/support/hash.h"
 
 namespace ferry::comm {
 namespace {
@@ -33,9 +31,21 @@ struct Move final : ReshardOp {
   void reshard(Inputs in, Outputs out) const override {
     if (!target.is_group()) return leave(in[0], out[0]);
     const GroupMesh& mesh = GroupMesh::of(out[0]);
-    if (in[0].device() == target) return fill(out[0], wanted, mesh.pieces_as(in[0], wanted));
+    if (in[0].device() == target) return fill(out[0], wanted, redistributed(mesh, in[0]));
     const auto part = [&](std::size_t i) { return part_of(in[0], wanted, mesh.grid, mesh.ranks[i]); };
     fill(out[0], wanted, mesh.make_pieces(wanted.varying_axes(), part));
+  }
+
+  /// Taking a share of a replicated tensor is a logical rank's own work, which can then fuse with the rest of that.
+  Tensors redistributed(const GroupMesh& mesh, const Tensor& x) const {
+    Tensors pieces = mesh.pieces_as(x, wanted);
+    if (!mesh.is_logical || !distribution_of(x).is_replicated() || wanted.split_axes() != mesh.grid.axes())
+      return pieces;
+    for (std::size_t i = 0; i < pieces.size(); ++i) {
+      const Scoped whose(running_rank.rank, mesh.ranks[i]);
+      pieces[i] = pieces[i].clone();
+    }
+    return pieces;
   }
 
   static void leave(const Tensor& x, const Tensor& output) {
@@ -58,19 +68,6 @@ struct Move final : ReshardOp {
   }
 };
 
-int64_t checksum(const Tensor& x) {
-  const StageScope now(Level::trace, nullptr);
-  const Tensor host = x.detach().to(cpu()).contiguous();
-  const auto* bytes = buffer_of(host).as<const std::byte>();
-  Hash hash;
-  for (std::size_t at = 0, size = bytes_of(host); at < size; at += sizeof(std::uint64_t)) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, bytes + at, std::min(sizeof word, size - at));
-    hash.add(word);
-  }
-  return static_cast<int64_t>(hash.value());
-}
-
 /// Checks that every process passes the same plain tensor to `call`. A tensor made in a trace has no values to compare.
 void check_same_everywhere(const GroupMesh& mesh, std::string_view call, std::string spelled_call, const Tensor& x) {
   if (mesh.state().job == nullptr || mesh.ranks.empty()) return check_defined(call, x);
@@ -80,7 +77,8 @@ void check_same_everywhere(const GroupMesh& mesh, std::string_view call, std::st
     const Layout layout = impl(x).layout.packed();
     own.given = concat(x.dtype(), x.shape(), layout.is_row_major() ? "" : concat(" with strides ", layout.strides),
                        is_recorded({&x, 1}) ? " that requires a gradient" : "");
-    if (impl(x).storage->data() != nullptr) wait_before(call, mesh.state(), [&] { own.facts = {checksum(x)}; });
+    if (impl(x).storage->data() != nullptr)
+      wait_before(call, mesh.state(), [&] { own.facts = {static_cast<int64_t>(checksum(x))}; });
     if (is_deferred(x)) own.facts = {0, static_cast<int64_t>(fingerprint_of(x))};
   } else {
     own.problem = "the tensor is undefined; pass the same one in every process";

@@ -22,24 +22,36 @@ struct Exchange {
     return made;
   }
 
-  /// Has the whole mesh agree on the collective of a tensor of `shape`, and then calls `run(line, rank, pieces)` for
-  /// each line in which this process has a rank.
-  template <class Run>
-  Tensors in_each_line(std::string_view name, const Shape& shape, const Tensors& pieces, const Run& run) const {
+  /// Has the whole mesh agree on the collective of a tensor of `shape`, and counts it.
+  void announce(std::string_view name, const Shape& shape) const {
     if (mesh.state().job != nullptr) {
       const CallRecord own{.call = concat(name, " of ", received, shape, mesh.along(axes), " for ", OnPieces::cause(),
                                           is_deterministic() ? ", deterministic" : "")};
       if (!defer_agreement(mesh.state(), own.call)) agree(OnPieces::cause(), mesh.state(), own);
     }
     count_collective(name, kernels::numel(shape) * itemsize(sent));
-    Tensors results(pieces.size());
-    for (const auto& [line, owned] : mesh.lines(axes)) {
-      Tensors own;
-      for (const std::size_t i : owned) own.push_back(pieces[i]);
-      own = run(line, mesh.ranks[owned[0]], std::move(own));
-      for (std::size_t i = 0; i < owned.size(); ++i) results[owned[i]] = std::move(own[i]);
+  }
+
+  /// Announces it, and calls `run(line)` for each line in which this process has a rank. That gives their results.
+  template <class Run>
+  Tensors in_each_line(std::string_view name, const Shape& shape, const Run& run) const {
+    announce(name, shape);
+    Tensors results(mesh.ranks.size());
+    for (const GroupState::Line& line : mesh.lines(axes)) {
+      Tensors own = run(line);
+      for (std::size_t i = 0; i < line.owned.size(); ++i) results[line.owned[i]] = std::move(own[i]);
     }
     return results;
+  }
+
+  /// Likewise, with `run(group, rank, pieces)`: the line, the first rank that this process has there, and their pieces.
+  template <class Run>
+  Tensors in_each_line(std::string_view name, const Shape& shape, const Tensors& pieces, const Run& run) const {
+    return in_each_line(name, shape, [&](const GroupState::Line& line) {
+      Tensors own;
+      for (const std::size_t i : line.owned) own.push_back(pieces[i]);
+      return run(line.group, mesh.ranks[line.owned[0]], std::move(own));
+    });
   }
 };
 

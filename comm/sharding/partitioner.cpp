@@ -18,7 +18,7 @@ namespace {
 void launch_share(const GroupMesh& mesh, std::size_t r, AxisSet varying, const OpPointer& op, Inputs inputs,
                   Outputs outputs) {
   const bool is_its_own = mesh.is_logical && varying == mesh.grid.axes();
-  const Scoped whose(running_rank.rank, is_its_own ? mesh.ranks[r] : LogicalRank::kShared);
+  const Scoped whose(running_rank.rank, is_its_own ? mesh.ranks[r] : LogicalRank::kReplicas);
   apply_into(op, inputs, outputs);
 }
 
@@ -270,13 +270,14 @@ void GroupMesh::launch(const OpPointer& op, Inputs inputs, Outputs outputs) cons
   if (all_replicated(inputs) && all_replicated(outputs)) return launch_everywhere(*this, op, inputs, outputs);
   const bool casts = op->name() == "cast" && inputs.size() == 1 && !has_pieces(outputs[0]) &&
                      std::ranges::any_of(Shards::of(inputs[0]).distribution.splits, &Split::yields);
+  const bool overwrites = std::ranges::any_of(outputs, has_pieces);
   try {
     Partitioner(*this, op, inputs, outputs).run();
   } catch (...) {
     prefetcher.drop();  // the processes may no longer hold the same buckets
     throw;
   }
-  prefetcher.forget(outputs);
+  if (overwrites) prefetcher.forget(outputs);
   if (casts) Prefetcher::note_cast(inputs[0], outputs[0]);
 }
 

@@ -65,6 +65,10 @@ class Copies final : public Transport {
   bool writes_any_layout() const override { return true; }
 
   void run(const Pattern& pattern, Inputs inputs, Outputs outputs) override {
+    run_together({&pattern, 1}, inputs, outputs);
+  }
+
+  void run_together(std::span<const Pattern> patterns, Inputs inputs, Outputs outputs) override {
     const Tensor& hub = inputs.size() == 1 ? inputs[0] : outputs[0];
     kernels::Stream& stream = impl(hub).storage->backend().communication();
     Tensors reads(inputs.begin(), inputs.end());
@@ -72,7 +76,11 @@ class Copies final : public Transport {
       const bool is_out_of_reach = impl(read).storage->is_foreign() && read.device() != hub.device();
       if (is_out_of_reach && read.device().is_cuda()) read = read.detach().clone();
     }
-    run_fenced(stream, reads, outputs, [&] { queue(stream, pattern, reads, outputs); });
+    run_fenced(stream, reads, outputs, [&] {
+      const std::size_t sources = reads.size() / patterns.size(), targets = outputs.size() / patterns.size();
+      for (std::size_t i = 0; i < patterns.size(); ++i)
+        queue(stream, patterns[i], Inputs(reads).subspan(i * sources, sources), outputs.subspan(i * targets, targets));
+    });
   }
 
  private:

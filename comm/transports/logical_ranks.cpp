@@ -1,20 +1,23 @@
 // Collectives among logical ranks, whose bits do not depend on the devices that the ranks lie on.
 //
-// A sum follows one binary tree over its sources (sum_tree.h), in the wide dtype.
+// A sum follows one binary tree over its sources (comm/groups/sum_tree.h), in the wide dtype.
 //   1. The elements are cut into shares, each of which has a device that finishes it.
 //   2. A device adds up each whole subtree that it holds, and sends each share of that sum to the share's device.
 //   3. That device adds up the rest of the tree.
 //   4. If the targets want the whole result, the finished shares are sent to their devices.
-// With one subtree a device, steps 2 and 4 move what a ring's reduce-scatter and all-gather do. Other collectives only
-// copy, and send a piece once to each device that needs it.
+// With one subtree a device, steps 2 and 4 move what a ring's reduce-scatter and all-gather do. Two devices move no
+// more if each finishes all of the elements, which saves step 4. Other collectives only copy, and send a piece once to
+// each device that needs it.
 //
-// The transport of the devices sees nothing but all_to_alls. All work is on the communication streams.
+// The transport of the devices sees nothing but all_to_alls. All work is on the communication streams, or in the
+// graph that is being recorded.
 #include <algorithm>
 #include <exception>
 #include <functional>
 #include <numeric>
 
-#include "comm/transports/sum_tree.h"
+#include "comm/groups/sum_tree.h"
+#include "comm/transports/recording.h"
 #include "comm/transports/transport.h"
 #include "kernels/ops/combine.h"
 
@@ -131,10 +134,24 @@ class LogicalCollective {
 
   void reduce_wholes() {
     const int64_t count = kernels::numel(pattern_.shape);
-    const Division shares{0, {even_lengths(count, devices_.size())}};
     for (std::size_t source = 0; source < sources_.size(); ++source) {
       if (devices_.owns(sources_[source])) inputs_[source] = flattened(sources_[source], inputs_[source]);
     }
+    devices_.size() <= 2 ? reduce_in_one_round(count) : reduce_in_shares(count);
+  }
+
+  void reduce_in_one_round(int64_t count) {
+    std::vector<Sum> sums;
+    for (int home = 0; home < devices_.size(); ++home) {
+      if (!has_target(home)) continue;
+      Sum& sum = sums.emplace_back(Sum{home, {count}, inputs_, {}});
+      for (const Buffer& result : site(home).results) sum.places.push_back(flattened(home, result));
+    }
+    add_up(sums);
+  }
+
+  void reduce_in_shares(int64_t count) {
+    const Division shares{0, {even_lengths(count, devices_.size())}};
     const std::vector<Buffers> offered = offers(shares, devices_.size());
     const auto places = [&](int home, int share) {
       Buffers all;
@@ -161,16 +178,17 @@ class LogicalCollective {
   }
 
   void add_up(const std::vector<Sum>& sums) {
-    const SumTree tree(sources_);
+    SumTree tree(sources_);
+    if (pattern_.presummed) tree.collapse();
     std::vector<Parcel> parcels;
     for (const Sum& sum : sums) {
       for (const SumTree::Subtree& part : tree.subtrees) {
-        if (part.home == sum.home) continue;
+        if (sources_[part.first] == sum.home) continue;
         const auto pack = [&](kernels::Stream& stream, const Buffer& room) {
           kernels::combine_tree(stream, std::span(sum.terms).subspan(part.first, part.count),
                                 std::span(tree.depths).subspan(part.first, part.count), {&room, 1}, pattern_.reduce);
         };
-        parcels.push_back({part.home, sum.home, sum.shape, pack});
+        parcels.push_back({sources_[part.first], sum.home, sum.shape, pack});
       }
     }
     const bool sends_leaves = tree.subtrees.size() == sources_.size();
@@ -182,7 +200,7 @@ class LogicalCollective {
         Buffers terms;
         std::vector<int> depths;
         for (const SumTree::Subtree& part : tree.subtrees) {
-          const bool is_here = part.home == sum.home;
+          const bool is_here = sources_[part.first] == sum.home;
           for (int leaf = part.first; leaf < part.first + (is_here ? part.count : 1); ++leaf) {
             terms.push_back(is_here ? sum.terms[leaf] : *next++);
             depths.push_back(is_here ? tree.depths[leaf] : part.depth);
@@ -255,9 +273,8 @@ class LogicalCollective {
   /// Working memory, which lasts until the work on it is done.
   Tensor stage(int home, const Shape& shape, DType dtype) {
     const Device& device = devices_.members[home].device;
-    auto storage = std::make_shared<Storage>(backend_of(device), kernels::numel(shape) * itemsize(dtype));
-    return site(home).writes.emplace_back(
-        ferry::detail::TensorImpl::make(std::move(storage), Layout::row_major(shape), dtype, device));
+    return site(home).writes.emplace_back(ferry::detail::TensorImpl::make(
+        staging_memory(device, kernels::numel(shape) * itemsize(dtype)), Layout::row_major(shape), dtype, device));
   }
 
   /// `x` with one dim, copied unless it is row-major.
@@ -274,8 +291,8 @@ class LogicalCollective {
   using Work = std::function<void(int home, kernels::Stream&)>;
 
   void on_device(int home, const Work& work) {
-    kernels::Stream& stream = backend_of(devices_.members[home].device).communication();
-    run_fenced(stream, site(home).reads, site(home).writes, [&] { work(home, stream); });
+    kernels::Stream& stream = stream_for(devices_.members[home].device);
+    run_in_order(stream, site(home).reads, site(home).writes, [&] { work(home, stream); });
   }
 
   void on_each_device(const Work& work) {
@@ -298,6 +315,11 @@ class LogicalTransport final : public Transport {
 
   void run(const Pattern& pattern, Inputs inputs, Outputs outputs) override {
     LogicalCollective(devices_, homes_, pattern, inputs, outputs).run();
+  }
+
+  bool can_be_recorded() const override { return devices_.size() == 1 || devices_.transport->can_be_recorded(); }
+  void note_graph(const std::shared_ptr<CollectiveGraph>& graph) override {
+    if (devices_.size() > 1) devices_.transport->note_graph(graph);
   }
 
  private:

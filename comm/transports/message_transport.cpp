@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 
+#include "comm/transports/recording.h"
 #include "kernels/ops/combine.h"
 
 namespace ferry::comm {
@@ -72,25 +73,27 @@ Buffer flat(const Buffer& x) { return kernels::dense_buffer(x.data, x.dtype, {ke
 
 }  // namespace
 
+void MessageTransport::with_fences(std::span<const Tensors> reads, std::span<const Tensors> writes,
+                                   const std::function<void()>& work) const {
+  if (reads.empty()) return work();
+  run_in_order(stream_for(group_.devices[group_.devices.size() - reads.size()]), reads[0], writes[0],
+               [&] { with_fences(reads.subspan(1), writes.subspan(1), work); });
+}
+
 void MessageTransport::run(const Pattern& pattern, Inputs inputs, Outputs outputs) {
   std::vector<End> ends;
-  // Every rank's fences enclose the work of all: NCCL queues nothing before the last rank has made its call.
-  const std::function<void(Inputs, Outputs)> fence_next = [&](Inputs reads, Outputs writes) {
-    if (ends.size() == group_.ranks.size()) {
-      const bool large = kernels::numel(pattern.shape) * itemsize(pattern.dtype) >= kTwoStepBytes;
-      const bool whole_reduction = pattern.reduces() && !pattern.cut;
-      return large && whole_reduction && !has_builtin(pattern) ? route_in_two_steps(pattern, ends)
-                                                               : route(pattern, ends);
-    }
-    End end{group_.ranks[ends.size()], &backend_of(group_.devices[ends.size()]).communication()};
-    const std::size_t read = pattern.sources.has(end.rank), written = pattern.targets.has(end.rank);
-    if (read > 0) end.input = buffer_of(reads[0]);
-    if (written > 0) end.output = buffer_of(writes[0]);
-    ends.push_back(end);
-    run_fenced(*end.stream, reads.first(read), writes.first(written),
-               [&] { fence_next(reads.subspan(read), writes.subspan(written)); });
-  };
-  fence_next(inputs, outputs);
+  std::vector<Tensors> reads(group_.ranks.size()), writes(reads.size());
+  const Tensor *input = inputs.data(), *output = outputs.data();
+  for (std::size_t i = 0; i < reads.size(); ++i) {
+    End& end = ends.emplace_back(End{group_.ranks[i], &stream_for(group_.devices[i])});
+    if (pattern.sources.has(end.rank)) end.input = buffer_of(reads[i].emplace_back(*input++));
+    if (pattern.targets.has(end.rank)) end.output = buffer_of(writes[i].emplace_back(*output++));
+  }
+  const bool large = kernels::numel(pattern.shape) * itemsize(pattern.dtype) >= kTwoStepBytes;
+  const bool whole_reduction = pattern.reduces() && !pattern.cut;
+  with_fences(reads, writes, [&] {
+    large&& whole_reduction && !has_builtin(pattern) ? route_in_two_steps(pattern, ends) : route(pattern, ends);
+  });
 }
 
 void MessageTransport::route(const Pattern& pattern, const std::vector<End>& ends) {

@@ -50,6 +50,10 @@ class ModelledTransport final : public Transport {
           {std::string(pattern.name()), group_.size(), nodes, 1, static_cast<std::size_t>(sent), time});
   }
 
+  void run_together(std::span<const Pattern> patterns, Inputs inputs, Outputs outputs) override {
+    run(patterns.front(), inputs, outputs);
+  }
+
  private:
   int count_nodes(int ranks_per_node) const {
     std::set<int> nodes;

@@ -1,5 +1,8 @@
 // Collectives among GPUs through NCCL, for ranks in one process or many. The calls of all owned ranks go into one NCCL
 // group. Communicators are non-blocking, which is what makes it safe to abort them.
+//
+// With a process for each rank, the calls can be recorded into a compiled step's graph. The watchdog then times each
+// launch of that graph, and an abort destroys the graph too, since NCCL would wait for that for ever.
 #include <nccl.h>
 
 #include <algorithm>
@@ -14,6 +17,7 @@
 #include "kernels/cuda/runtime/faults.h"
 #include "kernels/cuda/runtime/gpu.h"
 #include "kernels/cuda/runtime/peers.h"
+#include "kernels/support/signals.h"
 
 namespace ferry::comm {
 namespace {
@@ -65,12 +69,14 @@ int nccl_version() {
   return version;
 }
 
+bool variable_is(const char* name, std::string_view value) {
+  const char* found = std::getenv(name);
+  return found != nullptr && found == value;
+}
+
 bool nccl_avoids_peer_access() {
-  const auto is = [](const char* name, std::string_view value) {
-    const char* found = std::getenv(name);
-    return found != nullptr && found == value;
-  };
-  return is("NCCL_P2P_DISABLE", "1") || is("NCCL_P2P_LEVEL", "LOC") || is("NCCL_P2P_LEVEL", "0");
+  return variable_is("NCCL_P2P_DISABLE", "1") || variable_is("NCCL_P2P_LEVEL", "LOC") ||
+         variable_is("NCCL_P2P_LEVEL", "0");
 }
 
 /// NCCL uses peer access wherever the hardware offers it. It neither tries it first nor opens ferry's pools.
@@ -135,11 +141,47 @@ class NcclTransport final : public MessageTransport, Watched {
     MessageTransport::run(pattern, reads, outputs);
   }
 
+  // The calls of one group become one kernel.
+  void run_together(std::span<const Pattern> patterns, Inputs inputs, Outputs outputs) override {
+    const auto is_plain = [&](const Pattern& pattern) {
+      return has_builtin(pattern) && pattern.divisor == 1 && !pattern.rounded;
+    };
+    if ((version_ < kNcclWithOwnBuffers && own_.size() > 1) || !std::ranges::all_of(patterns, is_plain))
+      return Transport::run_together(patterns, inputs, outputs);
+    std::call_once(connected_, [&] { connect(patterns[0].name()); });
+    std::vector<Tensors> reads(own_.size()), writes(own_.size());
+    for (std::size_t at = 0; at < inputs.size(); ++at) {
+      reads[at % own_.size()].push_back(inputs[at]);
+      writes[at % own_.size()].push_back(outputs[at]);
+    }
+    with_fences(reads, writes, [&] {
+      launch(patterns[0], [&](std::size_t i) {
+        ncclResult_t result = ncclSuccess;
+        for (std::size_t p = 0; p < patterns.size() && !is_error(result); ++p)
+          result = issue_builtin(patterns[p], own_[i], {buffer_of(reads[i][p]).data, buffer_of(writes[i][p]).data});
+        return result;
+      });
+    });
+  }
+
+  bool can_be_recorded() const override { return records_; }
+
+  void note_graph(const std::shared_ptr<CollectiveGraph>& graph) override {
+    const std::lock_guard lock(nccl().mutex);
+    if (!graphs_.empty() && graphs_.back().lock() == graph) return;
+    std::erase_if(graphs_, [](const auto& old) { return old.expired(); });
+    graphs_.push_back(graph);
+    graph->add_watcher([this](const kernels::Fence& done) { watch(*this, "a compiled step", done); });
+    if (!failure_.empty()) graph->revoke(failure_);
+  }
+
  private:
   struct Own {
     int rank;
     CudaStream* stream;
     ncclComm_t communicator = nullptr;
+
+    cudaStream_t queue() const { return (recorder != nullptr ? static_cast<CudaStream*>(recorder) : stream)->handle(); }
   };
 
   /// A failure is kept, and thrown by the launch that follows.
@@ -193,6 +235,7 @@ class NcclTransport final : public MessageTransport, Watched {
   }
 
   void launch(const Pattern& pattern, const std::function<ncclResult_t(std::size_t)>& issue) {
+    if (recorder != nullptr) return in_group(pattern.name(), issue);
     for (const Own& own : own_) own.stream->maybe_stall();
     in_group(pattern.name(), issue);
     has_launched_ = true;
@@ -205,11 +248,11 @@ class NcclTransport final : public MessageTransport, Watched {
       ncclResult_t result = ncclSuccess;
       for (const auto& [from, to, data, bytes] : sends) {
         if (from != rank || is_error(result)) continue;
-        result = nccl().ncclSend(stream->checked(data), bytes, ncclUint8, to, communicator, stream->handle());
+        result = nccl().ncclSend(stream->checked(data), bytes, ncclUint8, to, communicator, own_[i].queue());
       }
       for (const auto& [from, to, data, bytes] : receives) {
         if (to != rank || is_error(result)) continue;
-        result = nccl().ncclRecv(stream->checked(data), bytes, ncclUint8, from, communicator, stream->handle());
+        result = nccl().ncclRecv(stream->checked(data), bytes, ncclUint8, from, communicator, own_[i].queue());
       }
       return result;
     });
@@ -225,20 +268,21 @@ class NcclTransport final : public MessageTransport, Watched {
   }
 
   void builtin(const Pattern& pattern, std::span<const Run> runs) override {
+    launch(pattern, [&](std::size_t i) { return issue_builtin(pattern, own_[i], runs[i]); });
+  }
+
+  static ncclResult_t issue_builtin(const Pattern& pattern, const Own& own, const Run& run) {
     const std::size_t count = kernels::numel(pattern.piece_shape(0, 0)), bytes = count * itemsize(pattern.dtype);
-    launch(pattern, [&](std::size_t i) {
-      ncclComm_t on = own_[i].communicator;
-      cudaStream_t stream = own_[i].stream->handle();
-      void* to = own_[i].stream->checked(runs[i].received);
-      const void* from = own_[i].stream->checked(runs[i].sent);
-      if (pattern.join) return nccl().ncclAllGather(from, to, bytes, ncclUint8, on, stream);
-      if (!pattern.reduces())
-        return nccl().ncclBroadcast(from, to, bytes, ncclUint8, pattern.sources.first, on, stream);
-      const ncclDataType_t type = *summable(pattern.dtype);
-      if (pattern.cut) return nccl().ncclReduceScatter(from, to, count, type, ncclSum, on, stream);
-      if (pattern.targets.count > 1) return nccl().ncclAllReduce(from, to, count, type, ncclSum, on, stream);
-      return nccl().ncclReduce(from, to, count, type, ncclSum, pattern.targets.first, on, stream);
-    });
+    ncclComm_t on = own.communicator;
+    cudaStream_t stream = own.queue();
+    void* to = own.stream->checked(run.received);
+    const void* from = own.stream->checked(run.sent);
+    if (pattern.join) return nccl().ncclAllGather(from, to, bytes, ncclUint8, on, stream);
+    if (!pattern.reduces()) return nccl().ncclBroadcast(from, to, bytes, ncclUint8, pattern.sources.first, on, stream);
+    const ncclDataType_t type = *summable(pattern.dtype);
+    if (pattern.cut) return nccl().ncclReduceScatter(from, to, count, type, ncclSum, on, stream);
+    if (pattern.targets.count > 1) return nccl().ncclAllReduce(from, to, count, type, ncclSum, on, stream);
+    return nccl().ncclReduce(from, to, count, type, ncclSum, pattern.targets.first, on, stream);
   }
 
   bool poll(std::string_view call, const Deadline& deadline) override {
@@ -270,6 +314,12 @@ class NcclTransport final : public MessageTransport, Watched {
       if (has_launched_) kernels::cuda::post_fault(own.stream->gpu(), failure_);
     }
     const Alarm alarm("aborting NCCL after " + failure_);
+    // The abort waits for the graphs to go, and destroying a graph can wait for the kernels that only the abort ends.
+    const auto revoking = kernels::quiet_thread<std::jthread>([&] {
+      for (const std::weak_ptr<CollectiveGraph>& weak : graphs_) {
+        if (const auto graph = weak.lock()) graph->revoke(failure_);
+      }
+    });
     for (Own& own : own_) {
       const Current current(own.stream->gpu());
       if (own.communicator != nullptr) nccl().ncclCommAbort(std::exchange(own.communicator, nullptr));
@@ -278,10 +328,13 @@ class NcclTransport final : public MessageTransport, Watched {
   }
 
   int version_ = nccl_version();
+  bool records_ = group().job != nullptr && std::ssize(group().processes) == group().size() &&
+                  !variable_is("FERRY_NCCL_GRAPHS", "off");
   std::vector<Own> own_;
   std::once_flag connected_;
   std::atomic<bool> has_launched_{false};
-  std::string failure_;  // guarded by the library's mutex, as the communicators are
+  std::string failure_;  // guarded by the library's mutex, as the communicators and the graphs are
+  std::vector<std::weak_ptr<CollectiveGraph>> graphs_;
 };
 
 }  // namespace

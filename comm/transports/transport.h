@@ -15,7 +15,7 @@
 
 #include "comm/collectives/pattern.h"
 #include "comm/groups/group_state.h"
-#include "engine/dispatch/op.h"
+#include "engine/dispatch/collective_op.h"
 #include "kernels/support/library.h"
 
 namespace ferry::comm {
@@ -36,6 +36,23 @@ class Transport {
   /// Queues a collective on the communication streams, inside `run_fenced`. There is one input for each source, and one
   /// output for each target, that this process owns. The caller guarantees that all processes run the same pattern.
   virtual void run(const Pattern& pattern, Inputs inputs, Outputs outputs) = 0;
+
+  /// Several collectives of one kind, from all ranks to all, whose dense tensors follow one another. A transport
+  /// overrides it if they can share a launch or their fences.
+  virtual void run_together(std::span<const Pattern> patterns, Inputs inputs, Outputs outputs) {
+    const std::size_t owned = inputs.size() / patterns.size();
+    for (std::size_t i = 0; i < patterns.size(); ++i)
+      run(patterns[i], inputs.subspan(i * owned, owned), outputs.subspan(i * owned, owned));
+  }
+
+  /// Whether `run` can go into a GPU's graph (recording.h). All processes must get the same answer.
+  virtual bool can_be_recorded() const { return false; }
+
+  /// The graph holds some of its collectives. It may be told of one graph several times.
+  virtual void note_graph(const std::shared_ptr<CollectiveGraph>& /*graph*/) {}
+
+  /// The stream that records the calling thread's collective into a graph, or null.
+  static inline thread_local constinit kernels::Stream* recorder = nullptr;
 };
 
 std::unique_ptr<Transport> make_copies(const GroupState& group);

@@ -4,12 +4,14 @@
 namespace ferry {
 
 struct LogicalRank {
-  /// For work that several logical ranks need, which each device does once.
-  static constexpr int kShared = -1;
+  /// For work that several logical ranks need, which each device does once: packing and moving pieces, which differs
+  /// with where the ranks lie, and ops on replicas, which do not.
+  static constexpr int kShared = -1, kReplicas = -2;
 
   const void* group = nullptr;  // null outside the ops of such a group
   int rank = kShared;
 
+  bool is_one() const { return rank >= 0; }
   bool operator==(const LogicalRank&) const = default;
 };
 

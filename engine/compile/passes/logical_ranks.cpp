@@ -1,11 +1,13 @@
 // What is fused with a reduction or a matmul decides its order of additions, and the passes decide by all that they
 // see. So for bits that do not depend on which logical ranks share a device, no pass may see that.
-//   1. Each logical rank's own instructions are optimized as a program by themselves. There, all that happens to its
+//   1. Math on replicated numbers moves up to its inputs, so that it keeps no two of a rank's instructions apart.
+//   2. Each logical rank's own instructions are optimized as a program by themselves. There, all that happens to its
 //      blocks between two of them is one opaque instruction, which is the same wherever the other ranks lie.
-//   2. Each reduction that is left, such as one of a replicated tensor, is optimized alone.
-//   3. The results are sealed. The rest can only be fused as pointwise math, which changes no bit.
+//   3. Each reduction that is left, such as one of a replicated tensor, is optimized alone.
+//   4. The results are sealed. The rest can only be fused as pointwise math, which changes no bit.
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <unordered_map>
 
 #include "engine/compile/passes/passes.h"
@@ -30,6 +32,10 @@ bool is_elsewhere(const Instruction& instruction) {
   return instruction.op != nullptr && instruction.op->as<Elsewhere>() != nullptr;
 }
 
+const FormulaOp* formula_of(const Instruction& instruction) {
+  return instruction.op != nullptr ? instruction.op->as<FormulaOp>() : nullptr;
+}
+
 /// Some instructions of a program as a program of their own, with the blocks numbered in the order of their first use.
 struct Excerpt {
   explicit Excerpt(Program& whole) : whole(whole) {
@@ -50,7 +56,7 @@ struct Excerpt {
   }
 
   /// The optimized and sealed instructions, over the whole program's blocks.
-  std::vector<Instruction> optimized() && {
+  std::vector<Instruction> optimized(const LogicalRank& rank) && {
     for (const Pass& pass : kPipeline) pass.run(part);
     while (originals.size() < part.blocks.size()) {
       whole.blocks.push_back(part.blocks[originals.size()]);
@@ -62,6 +68,7 @@ struct Excerpt {
     for (Instruction& instruction : part.instructions) {
       instruction.for_each_block([&](int& block, Use /*use*/) { block = originals[block]; });
       instruction.sealed = true;
+      instruction.rank = rank;
     }
     return std::move(part.instructions);
   }
@@ -72,6 +79,38 @@ struct Excerpt {
   std::unordered_map<int, int> numbers;                // the inverse
 };
 
+/// Backward starts by dividing by the number of labels. Done after the sum of the loss, that would part the loss from
+/// its gradient, and the logits would be read twice. Nothing moves that reads a rank's results, since those may lie on
+/// this device or on another.
+void hoist_replicated_numbers(Program& program) {
+  const Uses uses(program);
+  std::vector<int> places;  // of the instruction that each now follows, or its own
+  for (const Instruction& instruction : program.instructions) {
+    const auto position = static_cast<int>(places.size());
+    const auto& [reads, writes] = uses.of_instruction[position];
+    const auto is_new_number = [&](int block) {
+      return program.blocks[block].is_temporary() && program.blocks[block].bytes <= sizeof(double) &&
+             uses.users[block].front() == position;
+    };
+    bool moves = instruction.rank.rank == LogicalRank::kReplicas && formula_of(instruction) != nullptr &&
+                 std::ranges::all_of(writes, is_new_number);
+    int place = -1;
+    for (const int block : reads) {
+      for (const int writer : uses.writers[block]) {
+        if (!moves || writer >= position) break;
+        moves = !program.instructions[writer].rank.is_one();
+        place = std::max(place, places[writer]);
+      }
+    }
+    places.push_back(moves ? place : position);
+  }
+  std::vector<int> order(places.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int position) { return places[position]; });
+  std::vector<Instruction> traced = std::exchange(program.instructions, {});
+  for (const int position : order) program.instructions.push_back(std::move(traced[position]));
+}
+
 constexpr int kNoRank = -1;
 
 /// For each instruction, a number for the logical rank that it alone serves. Ranks meet only by way of shared
@@ -80,7 +119,7 @@ std::vector<int> ranks_of(const Program& program, const Uses& uses) {
   std::vector<LogicalRank> known;
   std::vector<int> ranks;
   for (const Instruction& instruction : program.instructions) {
-    const bool is_shared = instruction.rank.rank == LogicalRank::kShared;
+    const bool is_shared = !instruction.rank.is_one();
     const auto number = static_cast<int>(std::ranges::find(known, instruction.rank) - known.begin());
     if (!is_shared && number == std::ssize(known)) known.push_back(instruction.rank);
     ranks.push_back(is_shared ? kNoRank : number);
@@ -102,6 +141,7 @@ void optimize_rank(Program& program, const Uses& uses, const std::vector<int>& r
   for (int position = 0; position < std::ssize(ranks); ++position) {
     if (ranks[position] == rank) seen.emplace(position, excerpt.renumbered(std::move(program.instructions[position])));
   }
+  const LogicalRank whose = seen.begin()->second.rank;
   const Instruction elsewhere{.name = std::string(Elsewhere::kKind),
                               .device = seen.begin()->second.device,
                               .op = std::make_shared<const Elsewhere>()};
@@ -137,7 +177,7 @@ void optimize_rank(Program& program, const Uses& uses, const std::vector<int>& r
 
   // As late as that allows, so that the collectives between two stretches start early.
   auto next = starts.begin();
-  for (Instruction& instruction : std::move(excerpt).optimized()) {
+  for (Instruction& instruction : std::move(excerpt).optimized(whose)) {
     if (is_elsewhere(instruction)) {
       ++next;
     } else {
@@ -147,12 +187,12 @@ void optimize_rank(Program& program, const Uses& uses, const std::vector<int>& r
 }
 
 std::vector<Instruction> optimize_if_reduction(Program& program, Instruction instruction) {
-  const auto* formula = instruction.op != nullptr ? instruction.op->as<FormulaOp>() : nullptr;
+  const FormulaOp* formula = formula_of(instruction);
   if (formula == nullptr || !formula->reduction) return {std::move(instruction)};
   Excerpt excerpt(program);
   excerpt.part.instructions.push_back(excerpt.renumbered(std::move(instruction)));
   for (Block& block : excerpt.part.blocks) block.kept = true;
-  return std::move(excerpt).optimized();
+  return std::move(excerpt).optimized({});
 }
 
 }  // namespace
@@ -162,6 +202,8 @@ bool has_logical_ranks(const Program& program) {
 }
 
 void optimize_logical_ranks(Program& program) {
+  write_directly(program);
+  hoist_replicated_numbers(program);
   const Uses uses(program);
   const std::vector<int> ranks = ranks_of(program, uses);
   std::vector<std::vector<Instruction>> before(ranks.size() + 1);

@@ -1,7 +1,7 @@
 // Groups of logical ranks, and their collectives.
 #include <map>
 
-#include "comm/transports/transport.h"
+#include "tests/comm/collectives/transport_spy.h"
 #include "tests/support/groups.h"
 
 namespace ferry::testing {
@@ -56,35 +56,6 @@ void check_same_results(const StateDict& got, const StateDict& wanted) {
   }
 }
 
-/// Counts the bytes that a group of devices is asked to move, until the end of the scope.
-class CountedBytes {
- public:
-  explicit CountedBytes(const comm::Group& devices) : slot_(comm::GroupState::of(devices).transport) {
-    slot_ = std::make_unique<Counting>(std::move(slot_), sent);
-  }
-  CountedBytes(const CountedBytes&) = delete;
-  CountedBytes& operator=(const CountedBytes&) = delete;
-  ~CountedBytes() { slot_ = std::move(static_cast<Counting&>(*slot_).inner); }
-
-  std::size_t sent = 0;
-
- private:
-  struct Counting final : comm::Transport {
-    Counting(std::unique_ptr<comm::Transport> inner, std::size_t& sent) : inner(std::move(inner)), sent(sent) {}
-
-    std::string name() const override { return inner->name(); }
-    void run(const comm::Pattern& pattern, Inputs inputs, Outputs outputs) override {
-      for (const Tensor& input : inputs) sent += input.numel() * itemsize(input.dtype());
-      inner->run(pattern, inputs, outputs);
-    }
-
-    std::unique_ptr<comm::Transport> inner;
-    std::size_t& sent;
-  };
-
-  std::unique_ptr<comm::Transport>& slot_;
-};
-
 }  // namespace
 
 TEST_CASE("logical ranks lie on the devices in runs", "[comm][same-bits]") {
@@ -92,7 +63,9 @@ TEST_CASE("logical ranks lie on the devices in runs", "[comm][same-bits]") {
   CHECK(group.devices() == Devices{cpu(0), cpu(0), cpu(0), cpu(1), cpu(1), cpu(1), cpu(2), cpu(2)});
   CHECK(group == comm::world({.devices = cpus(3), .logical_ranks = 8}));
   CHECK(group != comm::Group(group.devices()));
-  CHECK(group.subgroup({0, 7}) == comm::Group({cpu(0), cpu(2)}, {.logical_ranks = 2}));
+  CHECK(group.subgroup({0, 7}).devices() == Devices{cpu(0), cpu(2)});
+  CHECK(group.subgroup({7, 1, 0}).subgroup({2, 1}) == comm::Group(cpus(1), {.logical_ranks = 2}));
+  CHECK(group.subgroup({0}) != group.subgroup({1}));
   CHECK_ERROR(comm::Group(cpus(3), {.logical_ranks = 2}), "3 devices", "2 logical ranks");
   CHECK_ERROR(comm::Group(cpus(1), {.logical_ranks = -1}), "logical_ranks is -1");
   CHECK_ERROR(comm::Group({cpu(), cuda()}, {.logical_ranks = 2}), "only GPUs or only CPUs");
@@ -159,11 +132,11 @@ TEST_CASE("logical ranks send no more than a ring, and keep one sum a device", "
       const comm::Group group(cpus(devices), {.logical_ranks = ranks});
       const List terms = for_own_ranks(group, [](int rank) { return full({1000}, rank, {f32}); });
       const Tensor x = comm::from_local(terms, group, comm::Placement::partial());
-      const CountedBytes bytes{comm::Group(cpus(devices))};
+      const TransportSpy spy{comm::Group(cpus(devices))};
       reset_peak_memory(cpu());
       const std::size_t before = memory_stats(cpu()).live_bytes;
       CHECK(x[999].item() == ranks * (ranks - 1) / 2.0);
-      CHECK(bytes.sent == 2 * kBytes * (devices - 1));
+      CHECK(spy.sent_bytes == 2 * kBytes * (devices - 1));
       CHECK(memory_stats(cpu()).peak_bytes - before <= (devices == 1 ? 1.1 : 5) * kBytes);
     }
   }

@@ -10,6 +10,7 @@
 
 #include "comm/collectives/collective.h"
 #include "kernels/runtime/late_errors.h"
+#include "tests/comm/collectives/transport_spy.h"
 #include "tests/support/groups.h"
 
 using namespace ferry;
@@ -207,6 +208,16 @@ TEST_CASE("scenario: stalls in a replay", "[.]") {
   scenario(stall, [](const Group& world) { replay_all_reduce(world); });
 }
 
+TEST_CASE("scenario: stalls before its graph", "[.]") {
+  const Group world = comm::world();
+  const auto step = compile([&](const Tensor& x) { return comm::all_reduce({x}, world)[0]; });
+  const auto call = [&] { step(ones({1}, {.device = world.device()})).item(); };
+  call();
+  TransportSpy spy(world);
+  if (world.rank() == 2) spy.on_graph = stall;
+  scenario(call, [&](const Group&) { call(); });
+}
+
 TEST_CASE("scenario: replays another size", "[.]") {
   scenario([] { replay_all_reduce(comm::world(), 1); }, [](const Group& world) { replay_all_reduce(world, 2); });
 }
@@ -240,6 +251,7 @@ TEST_CASE("a dead or stalled process ends the job with a message", "[.][cpu-faul
 
 TEST_CASE("a dead or stalled GPU rank ends the job with a message", "[.][gpu-faults]") {
   if (cuda_device_count() == 0) SKIP("there is no GPU");
-  check_endings(
-      "gpu", {{"is killed", {"signal 9"}}, {"stalls in a replay", {"caught: all_reduce: NCCL did not finish in 5 s"}}});
+  check_endings("gpu", {{"is killed", {"signal 9"}},
+                        {"stalls in a replay", {"caught: all_reduce: NCCL did not finish in 5 s"}},
+                        {"stalls before its graph", {"caught: a compiled step: NCCL did not finish in 5 s"}}});
 }

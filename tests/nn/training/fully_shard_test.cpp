@@ -45,6 +45,35 @@ GROUP_TEST("fully_shard gathers buckets ahead, holds few, and gives the one-devi
   if (group.devices()[0].is_cpu()) CHECK(memory_stats(group.devices()[0]).live_bytes < before + (std::size_t{2} << 20));
 }
 
+GROUP_TEST("buckets of large and even tensors are not packed", "[parallel]") {
+  auto [plain, model] = twins([] {
+    nn::Sequential layers;
+    for (int i = 0; i < 21; ++i) layers.append(nn::Linear(264, 264, {.bias = false}));
+    return layers;
+  });
+  nn::fully_shard(model, group);
+  const auto step = [](const nn::Module& net, Tensor x) {
+    for (const Tensor& weight : net.parameters()) x = x + linear(x, weight.to(x.dtype()));
+    mean(x).backward();
+  };
+  const auto fast_step = compile([&](const Tensor& x) { model.zero_grad(), step(model, x); });
+  for (const DType dtype : {f64, f32}) {
+    const Tensor x = randn({4, 264}, {dtype});
+    plain.zero_grad();
+    step(plain, x);
+    for (int call = 0; call < 3; ++call)
+      dtype == f32 ? fast_step(comm::shard(x, group)) : (model.zero_grad(), step(model, comm::shard(x, group)));
+    for (const std::size_t i : {0, 9, 20})
+      CHECK(matches(model.parameters()[i].grad(), plain.parameters()[i].grad(), dtype == f32 ? 1e-5 : 1e-11));
+  }
+  if (group.size() == 1 || group.transport() == comm::TransportKind::mpi) return;
+  const Profile profile = fast_step.profile(comm::shard(randn({4, 264}), group));
+  INFO(profile);
+  CHECK(std::ranges::none_of(profile.kernels, [](const auto& kernel) {
+    return kernel.name.find("copy_") != std::string::npos && kernel.bytes >= 264 * 264 * sizeof(float);
+  }));
+}
+
 TEST_CASE("a fully sharded step of GPT-2 makes at most 45 collectives", "[parallel][large]") {
   const Group group(cpus(2));
   example::Gpt model;

@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "examples/models/llama.h"
-#include "tests/nn/training/parallel_support.h"
+#include "tests/nn/training/pipeline_support.h"
 
 namespace ferry::testing {
 namespace {
@@ -65,6 +65,29 @@ std::string train_on_mesh(const Group& group, const Recipe& recipe) {
     recipe.compiled ? fast_step(tokens) : step(tokens);
   }
   return comm::fingerprint(model.state_dict());
+}
+
+/// Three stages with a tied weight, and clipping by their common norm.
+std::string train_in_stages(const Group& group, bool compiled) {
+  const comm::Mesh mesh(group, {{"stage", 3}, {"data", 2}});
+  manual_seed(0);
+  StagedModel model(3, 0.1);
+  const nn::Pipeline pipeline(model.stages(), mesh["stage"], summed_token_loss, {.micro_batches = 3});
+  optim::SGD optimizer(model.parameters(), {.lr = 0.5});
+  const auto step = [&](const Tensor& tokens) {
+    optimizer.zero_grad();
+    pipeline.step(tokens, tokens, tokens.numel());
+    clip_grad_norm_(model.parameters(), 0.01);
+    optimizer.step();
+  };
+  const auto fast_step = compile(step);
+  for (int i = 0; i < 2; ++i) {
+    const Tensor tokens = comm::shard(randint(0, 7, {7, 3}), mesh["data"]);
+    compiled ? fast_step(tokens) : step(tokens);
+  }
+  StateDict state = model.state_dict();
+  for (auto& [name, values] : state) values = in_every_process(values, group);
+  return comm::fingerprint(state);
 }
 
 /// The fusions of a printed program that reduce, without the numbers of their blocks.
@@ -136,6 +159,57 @@ GROUP_TEST("training has the same bits over each transport as on one device", "[
   const Recipe recipe{.compiled = true, .fully_sharded = group.size() % 2 == 0, .half = true};
   const std::string got = comm::fingerprint(train_with_everything(logical, recipe));
   CHECK(got == comm::fingerprint(train_with_everything(Group({logical.devices()[0]}, {.logical_ranks = 5}), recipe)));
+}
+
+TEST_CASE("a pipeline has the same bits on any number of devices", "[same-bits][pipeline]") {
+  for (const bool compiled : {false, true}) {
+    const auto run = [&](int devices) { return train_in_stages(Group(cpus(devices), {.logical_ranks = 6}), compiled); };
+    const std::string wanted = run(1);
+    for (const int devices : {2, 6}) {
+      CAPTURE(compiled, devices);
+      CHECK(run(devices) == wanted);
+    }
+  }
+}
+
+PROCESS_TEST("a pipeline has the same bits in any number of processes", "[same-bits][pipeline]") {
+  CHECK(train_in_stages(comm::world({.logical_ranks = 6}), true) ==
+        train_in_stages(Group({group.device()}, {.logical_ranks = 6}), true));
+}
+
+TEST_CASE("logical ranks on one device neither copy their gradients nor read their logits twice", "[same-bits]") {
+  const Group group(cpus(1), {.logical_ranks = 2});
+  nn::Linear layer(64, 80, {.bias = false});
+  layer.to(group);
+  const auto step = compile([&](const Tensor& x, const Tensor& y) {
+    const Autocast mixed(bf16);
+    layer.zero_grad();
+    cross_entropy(layer(x), y).backward();
+  });
+  const Profile profile = step.profile(comm::shard(randn({8, 64}), group), comm::shard(randint(0, 80, {8}), group));
+  INFO(profile);
+  const auto count = [&](const auto& is_one) { return std::ranges::count_if(profile.kernels, is_one); };
+  CHECK(count([](const auto& kernel) { return kernel.name == "all_reduce"; }) == 0);
+  CHECK(count([](const auto& kernel) { return kernel.bytes >= 2 * 64 * 80 * sizeof(float); }) == 1);  // their sum
+  CHECK(count([](const auto& kernel) {
+          return kernel.name.find("cross_entropy+") < kernel.name.find("cross_entropy_backward") &&
+                 kernel.name.find("cross_entropy_backward") != std::string::npos;
+        }) == 2);
+}
+
+DEVICE_TEST("a compiled step scatters a tied table's gradient into that of the head", "[same-bits][compile]") {
+  manual_seed(0);
+  const Tensor table = randn({50, 64}, {.device = device}).requires_grad_();
+  const Tensor ids = randint(0, 3, {600}, {.device = device}), features = randn({7, 64}, {.device = device});
+  const auto gradient = [&] {
+    const Tensor rows = embedding(ids, table);
+    return grad(sum(square(rows)) + sum(square(matmul(table, transpose(features, 0, 1)))), table);
+  };
+  const auto step = compile(gradient);
+  CHECK(matches(step(), gradient(), 1e-4));
+  const Profile profile = step.profile();
+  INFO(profile);
+  CHECK(profile.kernels.back().name == "embedding");
 }
 
 // A CPU adds in f64, which hides most changes of order. On a GPU, what is fused with a reduction decides its order.

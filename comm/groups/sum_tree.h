@@ -13,21 +13,33 @@ namespace ferry::comm {
 /// The tree over some ranks, and its largest subtrees that lie on one device. `homes` names each rank's device.
 struct SumTree {
   struct Subtree {
-    int first, count, depth, home;
+    int first, count, depth;
   };
 
-  explicit SumTree(std::span<const int> homes) : depths(homes.size()) { descend(homes, 0, 1, 0, false); }
+  template <class Homes>
+  explicit SumTree(const Homes& homes) : depths(homes.size()) {
+    descend(std::span(homes), 0, 1, 0, false);
+  }
+
+  /// Makes each subtree's first leaf stand for all of it.
+  void collapse() {
+    for (Subtree& subtree : subtrees) {
+      subtree.count = 1;
+      depths[subtree.first] = subtree.depth;
+    }
+  }
 
   std::vector<int> depths;  // of the leaves
   std::vector<Subtree> subtrees;
 
  private:
   /// Visits one of `parts` equal parts of the interval, which has at least one leaf.
-  void descend(std::span<const int> homes, std::int64_t part, std::int64_t parts, int depth, bool is_held) {
+  template <class Home>
+  void descend(std::span<const Home> homes, std::int64_t part, std::int64_t parts, int depth, bool is_held) {
     const auto first = static_cast<int>(start_of_run(part, parts, std::ssize(homes)));
     const auto count = static_cast<int>(start_of_run(part + 1, parts, std::ssize(homes))) - first;
     if (!is_held && std::ranges::count(homes.subspan(first, count), homes[first]) == count) {
-      subtrees.push_back({first, count, depth, homes[first]});
+      subtrees.push_back({first, count, depth});
       is_held = true;
     }
     depths[first] = depth;
