@@ -84,7 +84,7 @@ std::vector<int> overlaps(const Program& program, const Uses& uses) {
   std::vector<int> last;
   for (int instruction = 0; instruction < std::ssize(program.instructions); ++instruction) {
     const Instruction& own = program.instructions[instruction];
-    const bool runs_beside = own.device.is_cuda() && (branches || own.crosses_devices());
+    const bool runs_beside = own.device.is_cuda() && (branches || own.crosses_devices() || own.rank.is_one());
     std::vector<bool> follows = uses.followers(instruction, runs_beside ? kOverlap : 0);
     while (!follows.empty() && follows.back()) follows.pop_back();
     last.push_back(instruction + static_cast<int>(follows.size()));

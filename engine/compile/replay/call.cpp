@@ -6,6 +6,7 @@
 
 #include "engine/autograd/history.h"
 #include "engine/autograd/lost_history.h"
+#include "engine/compile/replay/lanes.h"
 #include "engine/tensor/deferred.h"
 
 namespace ferry::compiler {
@@ -123,6 +124,9 @@ void choose_direct(const GuardsAndEffects& traced, Program& program) {
           !piece.layout.is_dense() || piece.access().bytes() != block.bytes) {
         continue;
       }
+      // Each process must have the same collectives in its graph, whatever the size of its share.
+      const auto is_recorded = [&](int user) { return is_recordable_collective(program.instructions[user]); };
+      if (std::ranges::any_of(uses.users[piece.block], is_recorded)) continue;
       block.direct = block.device.is_cpu() || program.instructions.size() == 1 || block.bytes >= users * kWorthACut;
     }
   };

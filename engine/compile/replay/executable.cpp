@@ -4,6 +4,8 @@
 #include <map>
 
 #include "engine/compile/passes/passes.h"
+#include "engine/compile/replay/lanes.h"
+#include "engine/compile/replay/launchers.h"
 #include "engine/dispatch/run_op.h"
 #include "kernels/runtime/modelled_device.h"
 #include "kernels/runtime/timeline.h"
@@ -80,14 +82,20 @@ void Executable::build_kernels() {
   }
 }
 
+/// Whether it uses other streams, and leaves fences on its tensors.
+bool Executable::orders_itself(const Instruction& instruction) const {
+  return instruction.crosses_devices() && !(records_collectives_ && is_recordable_collective(instruction));
+}
+
 bool Executable::stands_alone(const Instruction& instruction) const {
   const Touches touches = instruction.touches();
   const auto is_direct = [&](int block) { return program_.blocks[block].direct; };
-  return instruction.crosses_devices() || std::any_of(touches.reads.begin(), touches.reads.end(), is_direct) ||
+  return orders_itself(instruction) || std::any_of(touches.reads.begin(), touches.reads.end(), is_direct) ||
          std::any_of(touches.writes.begin(), touches.writes.end(), is_direct);
 }
 
 void Executable::cut_segments() {
+  segments_.clear();
   std::size_t open = 0;  // the first segment that may still grow
   for (int position = 0; position < std::ssize(program_.instructions); ++position) {
     const Instruction& instruction = program_.instructions[position];
@@ -104,6 +112,21 @@ void Executable::cut_segments() {
   }
 }
 
+bool Executable::has_several_devices() const {
+  return std::ranges::any_of(segments_, [&](const Segment& segment) { return segment.device != segments_[0].device; });
+}
+
+// Recording a collective is itself collective, so the processes record together, or none does. One with several GPUs
+// does not, since it records their graphs one after another.
+bool Executable::must_bind(const Frame& frame, const Peers* peers) {
+  const bool has_moved = bound_epoch_ != frame.arena().epoch();
+  if (peers == nullptr || !records_collectives_) return has_moved;
+  if (has_run_) return peers->any("recording a compiled step", has_moved);
+  records_collectives_ = !peers->any("planning a compiled step", !program_.uses_gpu() || has_several_devices());
+  if (!records_collectives_) cut_segments();
+  return true;
+}
+
 void Executable::bind(Frame& frame) {
   bound_epoch_ = std::nullopt;
   frame.settle();
@@ -118,7 +141,7 @@ void Executable::bind(Frame& frame) {
 
   BlocksInFlight in_flight(ranges_);
   for (Segment& segment : segments_) {
-    const bool crosses = program_.instructions[segment.instructions[0]].crosses_devices();
+    const bool crosses = orders_itself(program_.instructions[segment.instructions[0]]);
     std::map<int, Use> uses;  // a write stands for reads too
     for (const int position : segment.instructions) {
       program_.prefetch(position);
@@ -147,21 +170,15 @@ bool Executable::needs_graph(const Segment& segment) const {
 
 std::vector<kernels::GraphTask> Executable::tasks_of(const Segment& segment, Frame& frame) const {
   std::vector<kernels::GraphTask> tasks;
-  std::vector<Touches> touches;
+  std::vector<std::vector<int>> after = dependencies_in_lanes(program_, segment.instructions, ranges_, has_branches_);
   for (const int position : segment.instructions) {
     const Instruction& instruction = program_.instructions[position];
-    tasks.push_back({[this, position, &frame](kernels::Stream& stream) { launch(position, frame, stream); }});
+    tasks.push_back({[this, position, &frame](kernels::Stream& stream) { launch(position, frame, stream); },
+                     std::move(after[tasks.size()])});
     if (instruction.scratch >= 0) {
       tasks.back().scratch = addresses_[instruction.scratch];
       tasks.back().scratch_bytes = program_.blocks[instruction.scratch].bytes;
     }
-    touches.push_back(instruction.touches());
-  }
-  if (has_branches_) {
-    std::vector<std::vector<int>> after = direct_dependencies(touches, ranges_);
-    for (std::size_t task = 0; task < tasks.size(); ++task) tasks[task].after = std::move(after[task]);
-  } else {
-    for (int task = 1; task < std::ssize(tasks); ++task) tasks[task].after = {task - 1};
   }
   return tasks;
 }
@@ -185,9 +202,9 @@ void Executable::add_scratch(Frame& frame) {
   bind(frame);
 }
 
-void Executable::prepare(Frame& frame) {
+void Executable::prepare(Frame& frame, const Peers* peers) {
   frame.arena().vacate();
-  if (bound_epoch_ != frame.arena().epoch()) bind(frame);
+  if (must_bind(frame, peers)) bind(frame);
   for (int block = 0; block < std::ssize(addresses_); ++block) {
     if (program_.blocks[block].direct) addresses_[block] = frame.storage(block)->data();
   }
@@ -195,7 +212,9 @@ void Executable::prepare(Frame& frame) {
   if (!has_scratch_) add_scratch(frame);
   for (Segment& segment : segments_) {
     if (segment.graph != nullptr || !needs_graph(segment)) continue;
-    on_gpu(segment.device, [&](auto& on) { segment.graph = record_graph(on, tasks_of(segment, frame)); });
+    on_gpu(segment.device, [&](auto& on) {
+      segment.graph = with_watchers(record_graph(on, tasks_of(segment, frame)), program_, segment.instructions);
+    });
   }
 }
 
@@ -215,27 +234,38 @@ void Executable::launch(int position, Frame& frame, kernels::Stream& stream) con
 void Executable::run(Frame& frame, Profile* profile) {
   Timer timer(program_);
   std::vector<int> timed;
-  begun_ = 0;
-  for (const Segment& segment : segments_) {
-    ++begun_;
+  const auto await = [&](const Segment& segment) {
     for (const auto& [block, use] : segment.awaited) {
       if (Storage* storage = frame.storage(block)) storage->await(storage->backend().compute(), use);
     }
+  };
+  Launchers launchers(has_several_devices());
+  begun_ = 0;
+  for (const Segment& segment : segments_) {
+    ++begun_;
     kernels::Stream& stream = backend_of(segment.device).compute();
     if (segment.graph != nullptr && profile == nullptr) {
-      const kernels::NamedRange range(stream, "compiled step");
-      segment.graph->launch(stream);
+      launchers.post(segment.device, [&] {
+        await(segment);
+        const kernels::NamedRange range(stream, "compiled step");
+        segment.graph->launch(stream);
+      });
       continue;
     }
+    launchers.wait();
+    await(segment);
     for (const int position : segment.instructions) {
       const kernels::NamedRange range(stream, program_.instructions[position].name.c_str());
       if (profile != nullptr) timer.mark(segment.device);
       launch(position, frame, stream);
+      if (program_.instructions[position].crosses_devices() && !orders_itself(program_.instructions[position]))
+        stream.wait(stream.backend().communication().record());  // in place of the graph's edges
       if (profile == nullptr) continue;
       timer.mark(segment.device);
       timed.push_back(position);
     }
   }
+  launchers.wait();
   has_run_ = true;
   if (profile != nullptr) timer.report(timed, *profile);
 }
