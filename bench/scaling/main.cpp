@@ -118,6 +118,15 @@ void compare_group_of_one(const Sizes& sizes, const Device& device) {
               100 * (seconds[1] / seconds[0] - 1));
 }
 
+/// On virtual GPUs, which share one card, this is the whole cost of sharding.
+void compare_shared_batch(const Sizes& sizes, const comm::Group& all) {
+  const std::vector<double> seconds = seconds_of(
+      {compile(on_one_device(sizes, all.devices().front())), compile(on_group(sizes, all, sizes.batch, true))},
+      all.devices());
+  std::printf("Compiled: one device %.2f ms, its batch fully sharded on %d %.2f ms: %.2f times\n", 1e3 * seconds[0],
+              all.size(), 1e3 * seconds[1], seconds[1] / seconds[0]);
+}
+
 /// A line of the table. It is printed after all timing, since CUPTI slows launches from its first use on.
 struct Case {
   std::string name;
@@ -191,6 +200,7 @@ void run(bool tiny, const std::string& picture) {
   if (prints) std::cout << all << '\n' << describe(all.devices().front()) << '\n';
 
   if (world.size() == 1) compare_group_of_one(sizes, devices.front());
+  if (world.size() == 1) compare_shared_batch(sizes, all);
   std::vector<Case> cases = cases_for(sizes, all);
   for (Case& each : cases) {
     release(all.devices());

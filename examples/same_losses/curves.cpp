@@ -1,4 +1,4 @@
-// Trains one small GAN on 1, 3 and 8 CPU devices, as plain groups and then on 8 logical ranks. The plain runs drift
+// Trains one small GAN on 1, 3 and 8 devices, as plain groups and then on 8 logical ranks. The plain runs drift
 // apart, and the others do not differ in one bit. plot.py draws what this prints: a line for each run.
 #include <ferry/ferry.h>
 
@@ -38,13 +38,13 @@ std::string train(const comm::Group& group, std::int64_t steps) {
   return comm::fingerprint(generator.state_dict());
 }
 
-void run(std::int64_t steps) {
+void run(const std::vector<Device>& all, std::int64_t steps) {
+  if (all.size() != 8) throw std::runtime_error("--devices must name 8");
   std::set<std::string> promised;
   for (const int logical_ranks : {0, 8}) {
     for (const int count : {1, 3, 8}) {
-      std::vector<Device> devices(count);
-      for (int i = 0; i < count; ++i) devices[i] = cpu(i);
-      std::cout << logical_ranks << ' ' << count << ' ';
+      const std::vector<Device> devices(all.begin(), all.begin() + count);
+      std::cout << logical_ranks << ' ' << count << (all[0].is_cuda() ? " GPU " : " CPU ");
       const std::string fingerprint = train(comm::Group(devices, {.logical_ranks = logical_ranks}), steps);
       std::cout << fingerprint << '\n';
       if (logical_ranks > 0) promised.insert(fingerprint);
@@ -57,7 +57,9 @@ void run(std::int64_t steps) {
 
 int main(int argc, char** argv) {
   std::int64_t steps = 200;
+  std::vector<Device> devices;
   return example::Program("Prints the logical ranks, the devices, the losses and the fingerprint of six runs of a GAN")
       .flag("--steps", steps, "Training steps", 1)
-      .run(argc, argv, [&] { run(steps); });
+      .devices(devices, 8)
+      .run(argc, argv, [&] { run(devices, steps); });
 }

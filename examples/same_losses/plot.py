@@ -13,13 +13,14 @@ STROKES = {1: ("#e69f00", 4.0), 3: ("#56b4e9", 2.2), 8: ("#000", 0.7)}
 class Run:
     logical_ranks: int
     devices: int
+    kind: str
     losses: list[float]
     fingerprint: str
 
 
 def parse(line: str) -> Run:
-    logical_ranks, devices, *losses, fingerprint = line.split()
-    return Run(int(logical_ranks), int(devices), [float(loss) for loss in losses], fingerprint)
+    logical_ranks, devices, kind, *losses, fingerprint = line.split()
+    return Run(int(logical_ranks), int(devices), kind, [float(loss) for loss in losses], fingerprint)
 
 
 def draw_panel(runs: list[Run], low: float, high: float) -> list[str]:
@@ -41,7 +42,7 @@ def draw_panel(runs: list[Run], low: float, high: float) -> list[str]:
         line = HEIGHT + 24 + 16 * row
         parts.append(f'<polyline points="{points}" {stroke}/>')
         parts.append(f'<path d="M0 {line - 4}h20" {stroke}/>')
-        parts.append(f'<text x="28" y="{line}">{run.devices} CPU device{"s" if run.devices > 1 else ""}</text>')
+        parts.append(f'<text x="28" y="{line}">{run.devices} {run.kind}{"s" if run.devices > 1 else ""}</text>')
         parts.append(f'<text x="130" y="{line}" font-family="monospace">{run.fingerprint}</text>')
     return parts
 
