@@ -19,6 +19,7 @@ struct Flags {
   int steps = 20, logical_ranks = 8;
   std::optional<int> micro_batches;
   bool profile = false, program = false, tiny = false, no_dropout = false;
+  std::optional<comm::DryRun> dry_run;
 
   bench::Size size() const { return tiny ? bench::Size::tiny : bench::Size::full; }
   CompileOptions compile_options() const { return {.log = program ? &std::cerr : nullptr}; }
@@ -75,6 +76,7 @@ void measure_training(const bench::Workload& workload, int calls, const Flags& f
   const Device device(flags.device);
   save_start(flags, *workload.model, workload.data);
   const auto step = compile([&] { workload.step(); }, flags.compile_options());
+  if (flags.dry_run) return print_figures(device, flags.dry_run->measure(step).step_us / 1e6, 0, R"("modelled": true)");
   std::vector<double> losses;
   const auto train = [&] {
     step();
@@ -215,6 +217,9 @@ int main(int argc, char** argv) {
   app.add_flag("--program", flags.program, "Print the program after each pass");
   app.add_flag("--tiny", flags.tiny, "Shrink the model of bert, lengths, decode, llm or a Qwen");
   app.add_flag("--no-dropout", flags.no_dropout, "Train in eval mode, so that the losses can be compared");
+  app.add_flag_callback(
+      "--dry-run", [&] { flags.dry_run.emplace(comm::DryRunOptions()); },
+      "Model a training step on an H100, and run nothing");
   CLI11_PARSE(app, argc, argv);
   try {
     manual_seed(0);

@@ -182,7 +182,7 @@ struct StepCache::State {
     const std::vector<Tensor> inputs = begin_call(entry.guards_and_effects, frame, arguments);
     if (has_dropped) trim();  // only now, when the gradients that the step replaces need not move
     entry.copies.begin_call(entry.executable.program(), frame, copies);
-    entry.executable.prepare(frame);
+    entry.executable.prepare(frame, entry.guards_and_effects.peers.get());
     copy_in(entry.guards_and_effects, frame, entry.executable.program(), inputs);
     try {
       const auto compiling =

@@ -13,6 +13,7 @@
 #include "engine/dispatch/stages/interceptor.h"
 #include "engine/dispatch/stages/trace.h"
 #include "engine/tensor/deferred.h"
+#include "engine/tensor/sharded.h"
 
 namespace ferry::files {
 
@@ -110,6 +111,8 @@ void AtomicWriter::write(std::span<const std::byte> bytes) {
 }
 
 void AtomicWriter::write_elements(const Tensor& tensor) {
+  if (is_modelled(tensor))
+    refuse("a tensor on ", tensor.device(), " has no values in a DryRun; leave the save out of it");
   const bool is_unplaced = is_deferred(tensor) && !tensor.device().is_group();
   const Tensor host = (is_unplaced ? snapshot_of(tensor) : tensor.detach()).to(cpu()).contiguous();
   refuse_host_read("save");

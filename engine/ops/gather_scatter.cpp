@@ -85,11 +85,16 @@ void write_as(kernels::Stream& stream, DType dtype, const Tensor& out, const Wri
 
 /// Inputs: the items and their index. They are added into zeros of `shape`, in the wide dtype until the end.
 struct Scatter final : IndexedOp {
+  static constexpr std::string_view kKind = "scatter";
+
   Scatter(const Along& along, const Shape& shape) : IndexedOp(along, shape[along.dim]), shape(shape) {}
   Shape shape;
+  bool clears = true;
 
-  std::string_view kind() const override { return "scatter"; }
-  Attributes attributes() const override { return Attributes{{"shape", shape}} + IndexedOp::attributes(); }
+  std::string_view kind() const override { return kKind; }
+  Attributes attributes() const override {
+    return Attributes{{"shape", shape}, {"clears", clears}} + IndexedOp::attributes();
+  }
   Specs infer(Inputs in) const override { return {{Layout::row_major(shape), in[0].dtype()}}; }
 
   Axes axes(Inputs in, Outputs out) const override {
@@ -105,7 +110,7 @@ struct Scatter final : IndexedOp {
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     write_as(stream, wide(out[0].dtype()), out[0], [&](const kernels::Buffer& table) {
-      kernels::fill(stream, kernels::Source::of(0), table);
+      if (clears) kernels::fill(stream, kernels::Source::of(0), table);
       const kernels::Indexing job = indexing(table, in[1], buffer_of(in[0]));
       kernels::dispatch(stream, [&](auto& on) { scatter_add(on, job, needs_order(table.dtype)); });
     });
@@ -290,6 +295,14 @@ void Along::put_(const Tensor& table, const Tensor& items) const {
   const Tensor result = table.detach();
   record(op, inputs, {&result, 1});
   if (result.requires_grad()) record_overwrite(table, result);
+}
+
+OpPointer scatter_into_target(const Op& op) {
+  const Scatter* scatter = op.as<Scatter>();
+  if (scatter == nullptr || !scatter->clears) return nullptr;
+  const auto adding = std::make_shared<Scatter>(*scatter);
+  adding->clears = false;
+  return adding;
 }
 
 Tensor wrap_indices(const char* call, const Tensor& index, int64_t size) {

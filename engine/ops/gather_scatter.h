@@ -4,6 +4,7 @@
 #include <ferry/tensor.h>
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 
 #include "kernels/ir/scalar.h"
@@ -37,6 +38,12 @@ struct Along {
   /// Writes the items into `table` itself, and touches no other element.
   void put_(const Tensor& table, const Tensor& items) const;
 };
+
+class Op;
+
+/// For `compile`: a sum into zeros as one that adds to its wide output, which is also its last input. Null for other
+/// ops.
+std::shared_ptr<const Op> scatter_into_target(const Op& op);
 
 /// `index` as i64, with the size of its dim added to those that count from the end.
 Tensor wrap_indices(const char* call, const Tensor& index, std::int64_t size);

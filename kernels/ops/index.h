@@ -33,7 +33,7 @@ struct Indexing {
 void gather(CpuStream& stream, const Indexing& indexing);
 void gather(CudaStream& stream, const Indexing& indexing);
 
-/// table[index] += items, into zeros of the items' wide dtype. Unless `ordered`, a GPU adds in any order.
+/// table[index] += items, in a table of the items' wide dtype. Unless `ordered`, a GPU adds in any order.
 void scatter_add(CpuStream& stream, const Indexing& indexing, bool ordered);
 void scatter_add(CudaStream& stream, const Indexing& indexing, bool ordered);
 

@@ -70,8 +70,14 @@ std::optional<ChunkedChain> plan_chunks(const Program& program, const Uses& uses
   const ChunkLimits limits = ChunkLimits::on(program.instructions[source].device, goal);
   const auto bytes = static_cast<int64_t>(program.blocks[result.block].bytes);
   const int64_t rows = elements_of(result) / result.layout.shape.back();
-  int64_t chunks = kFewestChunks;
-  if (rows < chunks * limits.least_rows) return std::nullopt;
+  // A rank's terms are wide, so each chunk moves twice as much of the gradient, which only ample rows hide.
+  const bool takes_ample =
+      goal == Goal::speed && std::ranges::any_of(chain->links, [&](const auto& link) {
+        const Instruction& own = program.instructions[link.first];
+        return own.op->as_matmul() && itemsize(own.inputs[0].dtype) == 2 && own.outputs[0].dtype == f32;
+      });
+  int64_t chunks = takes_ample ? 2 : kFewestChunks;
+  if (rows < chunks * (takes_ample ? limits.ample_rows : limits.least_rows)) return std::nullopt;
   while (chunks < kMostChunks && rows / (2 * chunks) >= limits.ample_rows) chunks *= 2;
   const int64_t aligned = kChunkAlignment / std::gcd(kChunkAlignment, rows / units);
   const int64_t step = units >= chunks * aligned ? aligned : 1,

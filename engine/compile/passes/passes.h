@@ -10,6 +10,9 @@
 
 namespace ferry::compiler {
 
+/// Lets a primitive write its result where a copy of it would go, and a scatter add to the term beside it.
+void write_directly(Program& program);
+
 /// Turns each formula into a fusion of its own.
 void lower_formulas(Program& program);
 
@@ -75,6 +78,7 @@ struct Pass {
 };
 
 inline constexpr Pass kPipeline[] = {
+    {"write_directly", write_directly},
     {"lower_formulas", lower_formulas, true},
     {"eliminate_common_subexpressions", eliminate_common_subexpressions, true},
     {"eliminate_tiny_repeats", eliminate_tiny_repeats},

@@ -14,8 +14,10 @@ using Store = Fusion::Store;
 
 constexpr std::size_t kLongestRecipe = 48;
 
-/// Smaller values are not made again to save memory.
-constexpr std::size_t kLeastActivation = std::size_t{16} << 20;
+/// Smaller values are not made again to save memory. One device may hold a value for each of many logical ranks.
+std::size_t least_activation(const Program& program) {
+  return std::size_t{has_logical_ranks(program) ? 4U : 16U} << 20;
+}
 
 /// The cheapest way for the fusion `host` to make a value of the earlier fusion `source`, at `position`.
 class Recipe {
@@ -172,7 +174,7 @@ std::optional<Instruction> remake(const Program& program, const Uses& uses, int 
 }
 
 bool has_activations(const Program& program) {
-  return std::ranges::max(program.blocks, {}, &Block::bytes).bytes >= kLeastActivation;
+  return std::ranges::max(program.blocks, {}, &Block::bytes).bytes >= least_activation(program);
 }
 
 /// Where the step holds the most memory: at one position, or at one for each micro-batch.
@@ -253,13 +255,13 @@ void rematerialize_residuals(Program& program) {
   if (!has_activations(program)) return;
   const Uses uses(program);
   const Peaks peaks(program, uses);
+  const std::size_t least = least_activation(program);
   std::vector<int> last_use;
   last_use.reserve(uses.users.size());
   for (const auto& users : uses.users) last_use.push_back(users.empty() ? 0 : users.back());
   for (int position = 0; position < std::ssize(program.instructions); ++position) {
     for (const int block : uses.of_instruction[position].writes) {
-      if (program.blocks[block].bytes >= kLeastActivation && peaks.resumes(uses.users[block]) >= 0 &&
-          !uses.readers[block].empty())
+      if (program.blocks[block].bytes >= least && peaks.resumes(uses.users[block]) >= 0 && !uses.readers[block].empty())
         hold_ingredients_instead(program, uses, block, position, last_use);
     }
   }
@@ -273,8 +275,9 @@ void rematerialize_activations(Program& program) {
   std::vector<std::vector<Instruction>> before(program.instructions.size());
   std::map<int, int> remade;  // the block, and from which instruction on
   std::set<int> ingredients;
+  const std::size_t least = least_activation(program);
   for (int block = 0; block < std::ssize(uses.users); ++block) {
-    const int late = program.blocks[block].bytes < kLeastActivation ? -1 : peaks.resumes(uses.users[block]);
+    const int late = program.blocks[block].bytes < least ? -1 : peaks.resumes(uses.users[block]);
     if (late < 0 || ingredients.contains(block)) continue;
     std::optional<Instruction> instruction = remake(program, uses, block, late);
     if (!instruction) continue;

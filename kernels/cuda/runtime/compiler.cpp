@@ -127,6 +127,9 @@ Cubin compile_cached(const KernelSource& source, int architecture, const std::st
   static const std::string& toolchain = immortal<std::string>(describe_toolchain());
   const std::string key =
       concat(toolchain, " sm_", architecture, ' ', source.contract, '\n', source.entry, '\n', source.code);
+  // The devices of a group ask for the same kernels at once. All but the first then find them in the cache.
+  static auto& turns = immortal<std::array<std::mutex, 1024>>();
+  const std::lock_guard turn(turns[std::hash<std::string>()(key) % turns.size()]);
   const DiskCache cache(directory);
   if (const auto stored = cache.read(key)) {
     const std::size_t split = stored->find('\n');

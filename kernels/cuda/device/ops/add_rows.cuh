@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(Threads) add_rows(const __grid_constant__ AddR
       const int begin = warp * 32 + head, end = word * 32 + (later == 0 ? 0 : __ffs(later) - 1);
 
       Wide<T>* sum = table + ids[begin] * p.table_stride + column;
-      Wide<T> totals[V] = {};
-      if (start != first) load<V>(carried[member].at, totals);
+      Wide<T> totals[V];
+      start == first ? load<V>(sum, totals) : load<V>(carried[member].at, totals);
 #pragma unroll 16
       for (int r = begin; r < end; ++r) {
         const Pack<T, V> pack = staged[r][member];
