@@ -83,6 +83,7 @@ const ferry_arg* Binder::next(std::string_view type, std::initializer_list<int> 
   const ferry_arg& arg = stands_in ? *as_number(pointee<ferry_tensor>(args_[at]).value) : args_[at];
   if (!takes(arg.kind)) {
     const bool is_known = arg.kind > 0 && arg.kind < std::ssize(kKinds);
+    if (arg.kind == kDeviceArgument) refuse(concat('`', name_, "` was given a device"));
     refuse(concat('`', name_, "` was given ", is_known ? kKinds[arg.kind] : concat("the unknown kind ", arg.kind)));
   }
   if (arg.pointer == nullptr && (arg.kind >= FERRY_ARG_TEXT || (arg.kind >= FERRY_ARG_INTS && arg.integer != 0))) {
@@ -161,8 +162,9 @@ void Binder::read(std::optional<double>& value) {
 }
 
 void Binder::read(std::array<double, 2>& value) {
-  if (const ferry_arg* arg = next("reals", {FERRY_ARG_REALS})) {
-    std::copy_n(static_cast<const double*>(arg->pointer), length_of(*arg, 2), value.begin());
+  if (const ferry_arg* arg = next("reals", {FERRY_ARG_INTS, FERRY_ARG_REALS})) {
+    const auto copy = [&](const auto* first) { std::copy_n(first, length_of(*arg, 2), value.begin()); };
+    arg->kind == FERRY_ARG_INTS ? copy(&pointee<std::int64_t>(*arg)) : copy(&pointee<double>(*arg));
   }
 }
 
@@ -232,8 +234,10 @@ void Binder::read(std::optional<DType>& value) {
 }
 
 void Binder::read(std::optional<Device>& value) {
-  if (const ferry_arg* arg = next("device", {FERRY_ARG_TEXT, FERRY_ARG_GROUP})) {
-    value = arg->kind == FERRY_ARG_TEXT ? Device(&pointee<char>(*arg)) : Device(pointee<ferry_group>(*arg).value);
+  if (const ferry_arg* arg = next("device", {FERRY_ARG_TEXT, FERRY_ARG_GROUP, kDeviceArgument})) {
+    value = arg->kind == FERRY_ARG_TEXT    ? Device(&pointee<char>(*arg))
+            : arg->kind == FERRY_ARG_GROUP ? Device(pointee<ferry_group>(*arg).value)
+                                           : pointee<Device>(*arg);
   }
 }
 

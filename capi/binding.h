@@ -33,6 +33,9 @@ struct Row {
 
 std::span<const Row> table();
 
+/// A kind of argument that only C++ can make: `pointer` is a Device. That of a mesh has no name to go by.
+inline constexpr int kDeviceArgument = 1 << 16;
+
 /// A number, or a 0-d tensor that is to stay one, so that it gets a gradient.
 struct NumberOrTensor {
   Scalar number;

@@ -55,6 +55,24 @@ void Checks::refuse_null(const char* name) const {
 
 }  // namespace ferry::capi
 
+namespace ferry::detail {
+
+const Tensor& CHandles::tensor(const ferry_tensor& handle) { return handle.value; }
+ferry_tensor* CHandles::make(const Tensor& tensor) { return capi::handle_of(tensor); }
+DType CHandles::dtype(const char* call, ferry_dtype code) { return capi::Checks(call).dtype(code); }
+ferry_status CHandles::report_exception() noexcept { return capi::report_exception(); }
+
+ferry_list* CHandles::make(const std::vector<std::pair<std::string, Tensor>>& named) {
+  auto list = std::make_unique<ferry_list>();
+  for (const auto& [name, tensor] : named) {
+    list->names.push_back(name);
+    list->tensors.push_back(tensor);
+  }
+  return list.release();
+}
+
+}  // namespace ferry::detail
+
 using namespace ferry;
 using namespace ferry::capi;
 

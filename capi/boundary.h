@@ -1,7 +1,7 @@
 // What C's handles hold, and the boundary that no exception crosses.
 #pragma once
 
-#include <ferry/c.h>
+#include <ferry/c_handles.h>
 #include <ferry/files.h>
 #include <ferry/group.h>
 #include <ferry/optim.h>

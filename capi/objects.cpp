@@ -2,6 +2,9 @@
 #include <ferry/autograd.h>
 #include <ferry/create.h>
 #include <ferry/interop.h>
+#include <ferry/precision.h>
+
+#include <new>
 
 #include "capi/boundary.h"
 #include "engine/dispatch/stages/built_in.h"
@@ -90,6 +93,22 @@ ferry_status ferry_set_grad_enabled(bool enabled) {
 
 ferry_status ferry_is_grad_enabled(bool* enabled) {
   return guarded(__func__, [&](Checks need) { need(enabled, "enabled") = is_grad_enabled(); });
+}
+
+ferry_status ferry_set_autocast(ferry_dtype dtype) {
+  return guarded(__func__, [&](Checks need) {
+    const DType given = need.dtype(dtype);
+    if (given != bf16 && given != f16 && given != f32) {
+      fail(need.call, "the dtype is ", given, "; use FERRY_BF16 or FERRY_F16, or FERRY_F32 to switch it off");
+    }
+    alignas(Autocast) std::byte scope[sizeof(Autocast)];  // it is opened, and never closed
+    new (scope) Autocast(given == f32 ? std::nullopt : std::optional(given));
+  });
+}
+
+ferry_status ferry_get_autocast(ferry_dtype* dtype) {
+  return guarded(__func__,
+                 [&](Checks need) { need(dtype, "dtype") = static_cast<int>(autocast_dtype().value_or(f32)); });
 }
 
 // ---- The host's memory and streams

@@ -328,6 +328,64 @@ TEST_CASE("C's settings are C++'s", "[capi]") {
   CHECK((ok(ferry_empty_cache("cpu:9")) && memory_stats(cpu(9)).reserved_bytes == 0));
 }
 
+TEST_CASE("C switches autocast on and off", "[capi]") {
+  const Autocast restores(std::nullopt);
+  const ferry_tensor x{ones({2, 2})};
+  ferry_dtype dtype = FERRY_BOOL;
+  CHECK((ok(ferry_set_autocast(FERRY_BF16)) && call("matmul", {arg(x), arg(x)}).dtype() == bf16));
+  CHECK(failed(ferry_set_autocast(FERRY_I32), {"ferry_set_autocast", "i32", "FERRY_F32"}));
+  CHECK((ok(ferry_get_autocast(&dtype)) && dtype == FERRY_BF16));
+  CHECK((ok(ferry_set_autocast(FERRY_F32)) && !autocast_dtype()));
+}
+
+DEVICE_TEST("a step that is written in C is traced once for each shape", "[capi]") {
+  struct Run {
+    Tensor weight;
+    ferry_optimizer sgd;
+    int calls = 0;
+  };
+  const Tensor weight = ones({}, {f32, devices[0], true});
+  Run run{weight, {std::make_unique<optim::SGD>(List{weight}, optim::SGDOptions{.lr = 1})}};
+  const ferry_function train = [](void* context, const ferry_list* inputs, ferry_list* outputs) {
+    Run& own = *static_cast<Run*>(context);
+    ++own.calls;
+    const ferry_tensor loss{sum(own.weight * inputs->tensors.at(0))};
+    ferry_optimizer_zero_grad(&own.sgd);
+    call_for_effect("backward", {arg(loss)});
+    ferry_optimizer_step(&own.sgd);
+    return ferry_list_append(outputs, "loss", &loss);
+  };
+  ferry_step* step = nullptr;
+  REQUIRE(ok(ferry_compile(train, &run, nullptr, 0, &step)));
+  for (const auto& [size, loss] : {std::pair{2, 2.0}, {2, -2.0}, {2, -6.0}, {3, -15.0}}) {
+    const ferry_list inputs(List{ones({size}, {.device = devices[0]})});
+    ferry_list* outputs = nullptr;
+    REQUIRE(ok(ferry_step_call(step, &inputs, &outputs)));
+    CHECK(holds(outputs->by_name("test").at("loss"), {loss}));
+    ferry_list_free(outputs);
+  }
+  std::size_t traces = 0;
+  CHECK((ok(ferry_step_traces(step, &traces)) && traces == 2 && run.calls == 2));
+  ferry_step_free(step);
+}
+
+TEST_CASE("a C step's failure and its options' mistakes are reported", "[capi]") {
+  const ferry_function answer = [](void* status, const ferry_list* /*inputs*/, ferry_list* /*outputs*/) {
+    return *static_cast<ferry_status*>(status);
+  };
+  ferry_status status = FERRY_OUT_OF_MEMORY;
+  ferry_step* step = nullptr;
+  const auto make = [&](const Args& args) { return ferry_compile(answer, &status, args.data(), args.size(), &step); };
+  CHECK(failed(make({named("cache_size", -1)}), {"cache_size is -1"}));
+  CHECK(failed(make({named("speed", 1)}), {"speed", "cache_size: int = 8"}));
+  CHECK(failed(ferry_compile(nullptr, nullptr, nullptr, 0, &step), {"function", "null"}));
+  REQUIRE(ok(make({named("check", true)})));
+  CHECK(failed(ferry_step_call(step, nullptr, nullptr), {"returned status 2"}, FERRY_OUT_OF_MEMORY));
+  status = FERRY_OK;
+  CHECK(ok(ferry_step_call(step, nullptr, nullptr)));
+  ferry_step_free(step);
+}
+
 TEST_CASE("C wraps its own buffer", "[capi]") {
   float values[] = {1, 2, 3, 4};
   const std::int64_t size = 2, stride = 2;

@@ -19,6 +19,7 @@ typedef struct ferry_tensor ferry_tensor;
 typedef struct ferry_list ferry_list;  // of tensors, each with a name that may be empty
 typedef struct ferry_group ferry_group;
 typedef struct ferry_optimizer ferry_optimizer;
+typedef struct ferry_step ferry_step;
 
 struct CUstream_st;
 struct DLManagedTensor;
@@ -50,7 +51,7 @@ enum {
 
 // ---- The library
 
-/// The message of the call that has just failed on this thread. It lasts until another fails, or until a gradcheck.
+/// The message of the call that has just failed on this thread. It lasts until another fails, or until a callback.
 FERRY_PUBLIC const char* ferry_last_error(void);
 FERRY_PUBLIC const char* ferry_version(void);
 
@@ -139,6 +140,22 @@ typedef ferry_status (*ferry_function)(void* context, const ferry_list* inputs, 
 /// `args` may give order, eps, atol and rtol. With FERRY_CHECK_FAILED the message names the worst derivative.
 FERRY_PUBLIC ferry_status ferry_gradcheck(ferry_function function, void* context, const ferry_list* inputs,
                                           const ferry_arg* args, size_t count);
+
+// ---- Autocast, of the calling thread. FERRY_BF16 or FERRY_F16 switches it on, and FERRY_F32 off.
+
+FERRY_PUBLIC ferry_status ferry_set_autocast(ferry_dtype dtype);
+FERRY_PUBLIC ferry_status ferry_get_autocast(ferry_dtype* dtype);
+
+// ---- Compiled steps. `function` runs only when it is traced, so what it reads through `context` is fixed then.
+
+/// `args` may give cache_size and check. `context` must last as long as the step.
+FERRY_PUBLIC ferry_status ferry_compile(ferry_function function, void* context, const ferry_arg* args, size_t count,
+                                        ferry_step** step);
+
+/// Has the effect of one call of the function, and returns its status if that fails. Either list may be null, for none.
+FERRY_PUBLIC ferry_status ferry_step_call(ferry_step* step, const ferry_list* inputs, ferry_list** outputs);
+FERRY_PUBLIC ferry_status ferry_step_traces(const ferry_step* step, size_t* traces);
+FERRY_PUBLIC void ferry_step_free(ferry_step* step);
 
 // ---- Optimizers: "SGD", "Adam", "AdamW" or "RMSprop", with a list of parameters as the first argument
 
