@@ -36,10 +36,10 @@ class ScopedEnv {
 };
 
 /// Matmuls are split over ferry's threads, so OpenBLAS must start none: two pools would compete for the cores.
-Library open_without_threads() {
+BlasLibrary open_without_threads() {
   const ScopedEnv one_thread("OPENBLAS_NUM_THREADS=1");
   return {"OpenBLAS",
-          {"libopenblas.so.0", FERRY_OPENBLAS_FILE},
+          {"libopenblas.so.0", FERRY_OPENBLAS_FILE, "libscipy_openblas.so"},
           "install it (libopenblas0 on Debian and Ubuntu), or add its folder to LD_LIBRARY_PATH"};
 }
 

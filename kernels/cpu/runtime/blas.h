@@ -8,10 +8,21 @@
 
 namespace ferry::kernels::cpu {
 
+/// The build in the wheel scipy-openblas32 has a prefix on its symbols.
+struct BlasLibrary : Library {
+  using Library::Library;
+
+  template <class Pointer>
+  Pointer get(const char* symbol) const {
+    const std::string prefixed = std::string("scipy_") + symbol;
+    return Library::get<Pointer>(find(prefixed.c_str()) != nullptr ? prefixed.c_str() : symbol);
+  }
+};
+
 struct Blas {
   Blas();
 
-  Library library;
+  BlasLibrary library;
   FERRY_IMPORT(cblas_sgemm);
   FERRY_IMPORT(cblas_dgemm);
   FERRY_IMPORT(openblas_get_config);
