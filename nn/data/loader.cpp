@@ -113,6 +113,8 @@ struct Loader::State {
   std::optional<Batch> next() {
     while (!sampler->is_end(position)) {
       if (!prefetcher) start();
+      if (!prefetcher->wait())
+        fail(kCall, "the wait for a batch was interrupted; the next loop starts with that batch");
       batch_end = position;
       try {
         BatchMaker::Prepared prepared = prefetcher->take().value();

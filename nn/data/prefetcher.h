@@ -1,6 +1,7 @@
 // A bounded, ordered queue that background threads fill.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <exception>
@@ -12,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/dispatch/interrupt.h"
 #include "engine/dispatch/threads.h"
 
 namespace ferry {
@@ -37,6 +39,16 @@ class Prefetcher {
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
   ~Prefetcher() { stop(); }
+
+  /// Returns true once `take` will not wait for a worker, or false if the host has interrupted the wait.
+  bool wait() {
+    constexpr std::chrono::milliseconds kPollInterval(100);
+    std::unique_lock lock(mutex_);
+    while (!changed_.wait_for(lock, kPollInterval, [this] { return workers_.empty() || ready_.contains(taken_); })) {
+      if (is_interrupted()) return false;
+    }
+    return true;
+  }
 
   /// The next item, or nothing at the end; do not ask again after that. An exception comes in its item's place.
   std::optional<Item> take() {
