@@ -1,0 +1,251 @@
+# mypy: disable-error-code="misc, override"
+"""The methods of `Tensor` that need no C++. Type checkers see this class as its base."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, overload
+
+from . import _core, _functions, _interop
+from ._arguments import DeviceLike
+from ._core import Tensor
+from ._table import functions as table
+from ._table import init
+from ._table.methods import TableMethods
+
+
+def conversions(
+    targets: Sequence[Any], device: DeviceLike | None, dtype: _core.dtype | None
+) -> tuple[DeviceLike | None, _core.dtype | None]:
+    """The arguments of `to`: a device, a dtype, both, or a tensor that has both."""
+    for target in targets:
+        if isinstance(target, Tensor):
+            device, dtype = target.device, target.dtype
+        elif isinstance(target, _core.dtype):
+            dtype = target
+        elif target is not None:
+            device = target
+    return device, dtype
+
+
+def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def write(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # The op may save its input for backward, and that must not be overwritten.
+        return table.copy_(self, op(table.clone(self) if _core.is_grad_enabled() else self, *args, **kwargs))
+
+    write.__doc__ = f"Writes the result of `{op.__name__}` into this tensor."
+    return write
+
+
+def _made_like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def new(self: Tensor, *args: Any, **options: Any) -> Tensor:
+        return make(*args, **{"dtype": self.dtype, "device": self.device, **options})
+
+    new.__doc__ = f"`ferry.{make.__name__}`, with this tensor's dtype and device unless told."
+    return new
+
+
+def _cast(dtype: _core.dtype) -> Callable[[Tensor], Tensor]:
+    return lambda self: table.to(self, None, dtype)
+
+
+def _restore(kind: type[Tensor], memory: bytes, dtype: _core.dtype, shape: Any, device: str, trains: bool) -> Tensor:
+    return table.requires_grad_(kind(table.to(_core.from_bytes(memory, dtype, shape), device)), trains)
+
+
+class _Protocols:
+    __array_priority__ = 1000  # so that NumPy's scalars leave their operators to ours
+    __dlpack__ = _interop.to_dlpack
+
+    def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
+        import numpy
+
+        return numpy.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __bool__(self: Tensor) -> bool:
+        return bool(self.item())
+
+    def __int__(self: Tensor) -> int:
+        return int(self.item())
+
+    def __float__(self: Tensor) -> float:
+        return float(self.item())
+
+    def __index__(self: Tensor) -> int:
+        if self.dtype.is_floating_point or self.numel() != 1:
+            raise TypeError("only an integer tensor of one element can be an index")
+        return int(self.item())
+
+    def __format__(self: Tensor, spec: str) -> str:
+        return format(self.item() if self.ndim == 0 else repr(self), spec)
+
+    def __len__(self: Tensor) -> int:
+        if self.ndim == 0:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self: Tensor) -> Iterator[Tensor]:
+        return (table.select(self, 0, i) for i in range(len(self)))
+
+    def __contains__(self: Tensor, value: Tensor | float) -> bool:
+        return bool(table.any(table.eq(self, value)))
+
+    def __pos__(self: Tensor) -> Tensor:
+        return self
+
+    def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
+        return table.requires_grad_(type(self)(table.clone(table.detach(self))), self.requires_grad)
+
+    def __reduce__(self: Tensor) -> tuple[Any, ...]:
+        device = "cpu" if self.device.is_group else str(self.device)
+        return _restore, (type(self), self._bytes(), self.dtype, self.shape, device, self.requires_grad)
+
+    __iand__, __ior__ = _in_place(table.bitwise_and), _in_place(table.bitwise_or)
+    __ixor__, __ipow__ = _in_place(table.bitwise_xor), _in_place(table.pow)
+    __ifloordiv__, __imod__ = _in_place(table.floor_divide), _in_place(table.remainder)
+
+
+class _Casts:
+    bool, char, byte = _cast(_core.dtype.bool), _cast(_core.dtype.int8), _cast(_core.dtype.uint8)
+    short, int, long = _cast(_core.dtype.int16), _cast(_core.dtype.int32), _cast(_core.dtype.int64)
+    half, bfloat16 = _cast(_core.dtype.float16), _cast(_core.dtype.bfloat16)
+    float, double = _cast(_core.dtype.float32), _cast(_core.dtype.float64)
+
+
+class TensorMethods(_Protocols, _Casts, TableMethods):
+    # ---- Properties
+
+    @overload
+    def size(self: Tensor) -> tuple[int, ...]: ...
+    @overload
+    def size(self: Tensor, dim: int) -> int: ...
+    def size(self: Tensor, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def stride(self: Tensor, dim: int | None = None) -> Any:
+        return self._strides if dim is None else self._strides[dim]
+
+    def element_size(self: Tensor) -> int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self: Tensor) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
+    def is_cuda(self: Tensor) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def data(self: Tensor) -> Tensor:
+        """The same memory, without the history. Assigning to it copies into that memory."""
+        return table.detach(self)
+
+    @data.setter
+    def data(self: Tensor, values: Tensor) -> None:
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+            raise _core.Error(
+                "data: the new values have another shape, dtype or device; use Module.to, or a new tensor"
+            )
+        table.copy_(table.detach(self), table.detach(values))
+
+    # ---- Conversions
+
+    def to(
+        self: Tensor,
+        *targets: DeviceLike | _core.dtype | Tensor | None,
+        device: DeviceLike | None = None,
+        dtype: _core.dtype | None = None,
+        memory_format: Any = None,
+        non_blocking: bool = False,
+        copy: bool = False,
+    ) -> Tensor:
+        """On a device or a group, in a dtype, or as another tensor is. Gradients flow back through it."""
+        result = table.to(self, *conversions(targets, device, dtype))
+        if memory_format is not None:
+            result = table.contiguous(result, memory_format)
+        return table.clone(result) if copy and result is self else result
+
+    def cpu(self: Tensor) -> Tensor:
+        return table.to(self, "cpu")
+
+    def cuda(self: Tensor, device: int = 0, non_blocking: bool = False) -> Tensor:
+        return table.to(self, f"cuda:{device}")
+
+    def type_as(self: Tensor, other: Tensor) -> Tensor:
+        return table.to(self, other.device, other.dtype)
+
+    def numpy(self: Tensor) -> Any:
+        """The memory of a tensor on the CPU, as NumPy's array."""
+        import numpy
+
+        if self.is_cuda or self.device.is_group:
+            raise TypeError(f"numpy: the tensor is on {self.device}; call .cpu() first")
+        return numpy.from_dlpack(self)
+
+    # ---- Views
+
+    view = table.reshape
+
+    def view_as(self: Tensor, other: Tensor) -> Tensor:
+        return table.reshape(self, other.shape)
+
+    reshape_as = view_as
+
+    def expand_as(self: Tensor, other: Tensor) -> Tensor:
+        return table.expand(self, other.shape)
+
+    def t(self: Tensor) -> Tensor:
+        """With the dims in reverse order."""
+        return table.permute(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def T(self: Tensor) -> Tensor:
+        return self.t()
+
+    @property
+    def mT(self: Tensor) -> Tensor:
+        return table.transpose(self, -2, -1)
+
+    # ---- Ops with call forms of their own
+
+    max, min, median, var, std = _functions.max, _functions.min, _functions.median, _functions.var, _functions.std
+    amax, amin, clip, mm = table.max, table.min, table.clamp, table.matmul
+    allclose, equal, nonzero, split = _functions.allclose, _functions.equal, _functions.nonzero, _functions.split
+    unique, unique_consecutive = _functions.unique, _functions.unique_consecutive
+    new_empty, new_zeros, new_ones = _made_like(table.empty), _made_like(table.zeros), _made_like(table.ones)
+    new_full, new_tensor = _made_like(table.full), _made_like(_interop.tensor)
+
+    def where(self: Tensor, condition: Tensor, other: Tensor | float) -> Tensor:
+        return table.where(condition, self, other)
+
+    def clamp_min(self: Tensor, min: Tensor | float) -> Tensor:
+        return table.clamp(self, min)
+
+    def clamp_max(self: Tensor, max: Tensor | float) -> Tensor:
+        return table.clamp(self, None, max)
+
+    # ---- Writes in place
+
+    def add_(self: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
+        return table.add_(self, other if alpha == 1 else other * alpha)
+
+    def sub_(self: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
+        return table.sub_(self, other if alpha == 1 else other * alpha)
+
+    def zero_(self: Tensor) -> Tensor:
+        return table.copy_(self, 0)
+
+    fill_, normal_, uniform_ = table.copy_, init.normal_, init.uniform_
+    abs_, neg_, sqrt_, exp_ = (_in_place(op) for op in (table.abs, table.neg, table.sqrt, table.exp))
+    log_, pow_, relu_, tanh_ = (_in_place(op) for op in (table.log, table.pow, table.relu, table.tanh))
+    clamp_, lerp_, sigmoid_ = (_in_place(op) for op in (table.clamp, table.lerp, table.sigmoid))
+    addcmul_, addcdiv_, masked_fill_ = (_in_place(op) for op in (table.addcmul, table.addcdiv, table.masked_fill))
+    scatter_, scatter_add_, index_add_ = (_in_place(op) for op in (table.scatter, table.scatter_add, table.index_add))
+
+
+def give_to(tensor_class: type) -> None:
+    """An extension's class cannot derive from a Python class, so it takes these over one by one."""
+    for source in reversed(TensorMethods.__mro__[:-1]):
+        for name, member in vars(source).items():
+            if callable(member) or isinstance(member, property) or name == "__array_priority__":
+                setattr(tensor_class, name, member)

@@ -1,0 +1,4 @@
+"""Loaders and activation checkpointing, where PyTorch has them."""
+
+from . import checkpoint as checkpoint
+from . import data as data

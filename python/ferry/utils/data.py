@@ -1,0 +1,146 @@
+"""Batches of data. The library orders the samples, stacks them, splits them over a group and copies them ahead."""
+
+import atexit
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .. import _core, _nested
+from .._arguments import DeviceLike
+from .._core import BadSample, Tensor
+from .._interop import as_tensor, tensor
+
+__all__ = ["BadSample", "DataLoader", "Dataset", "IterableDataset", "TensorDataset"]
+
+
+class Dataset:
+    """A subclass defines `__getitem__` and `__len__`. Any other object that has the two will do as well."""
+
+
+class IterableDataset:
+    """A subclass defines `__iter__`, which must give the same samples in every process."""
+
+
+class TensorDataset(Dataset):
+    """Samples are the entries of the tensors' first dim. A loader batches them without running any Python."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self.tensors = tensors
+
+    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
+        return tuple(field[index] for field in self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+
+class _Source:
+    """Gives the library samples and batches as lists of tensors, and remembers their form. Its workers call it."""
+
+    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
+        self.dataset, self.collate_fn = dataset, collate_fn
+        self.form: Any = None
+        self.waiting: dict[int, Any] = {}  # samples for `collate_fn` may be anything, so the library gets a ticket
+        self.tickets = itertools.count()
+
+    def fields(self, value: Any) -> list[Tensor]:
+        tensors, self.form = _nested.take_apart(_nested.map_leaves(as_tensor, value))
+        return tensors
+
+    def sample(self, value: Any) -> list[Tensor]:
+        if self.collate_fn is None:
+            return self.fields(value)
+        ticket = next(self.tickets)
+        self.waiting[ticket] = value
+        return [tensor(ticket)]
+
+    def get(self, index: int) -> list[Tensor]:
+        return self.sample(self.dataset[index])
+
+    def open(self) -> Callable[[], list[Tensor] | None]:
+        samples = map(self.sample, self.dataset)
+        return lambda: next(samples, None)
+
+    def collate(self, samples: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        assert self.collate_fn is not None
+        return self.fields(self.collate_fn([self.waiting.pop(ticket.item()) for (ticket,) in samples]))
+
+
+class DataLoader:
+    """Iterating runs to the end of the current epoch. After a `break`, or a load, it goes on with the next batch.
+
+    The order depends only on `seed` and the epoch. Workers are threads. If `device` is a group, `batch_size` is that of
+    the whole batch, which comes split along `batch_dim`. With `skip_bad_samples`, a `BadSample` shortens its batch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        drop_last: bool = False,
+        prefetch_factor: int = 2,
+        seed: int = 0,
+        device: DeviceLike | None = None,
+        batch_dim: int = 0,
+        skip_bad_samples: bool = False,
+    ) -> None:
+        options = _core.LoaderOptions()
+        options.batch_size, options.shuffle, options.drop_last, options.seed = batch_size, shuffle, drop_last, seed
+        options.num_workers, options.prefetch = num_workers, prefetch_factor
+        options.batch_dim, options.skip_bad_samples = batch_dim, skip_bad_samples
+        options.device = None if device is None else _core.device(device)
+        self.dataset, self.batch_size = dataset, batch_size
+        self._source = source = _Source(dataset, collate_fn)
+        collate = None if collate_fn is None else source.collate
+        if type(dataset) is TensorDataset and collate is None:
+            self._native = _core.Loader.over_tensors(dataset.tensors, options)
+        elif hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset):
+            self._native = _core.Loader.over_samples(len(dataset), source.get, collate, options)
+        else:
+            self._native = _core.Loader.over_stream(source.open, collate, options)
+        _loaders.add(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        loop = self._native.loop()
+        while (batch := loop.next()) is not None:
+            yield batch if self._source.form is None else _nested.refill(self._source.form, batch)
+
+    def __len__(self) -> int:
+        try:
+            return self._native.size()
+        except _core.Error as error:  # `list(loader)` asks, and goes on only after a TypeError
+            raise TypeError(error) from None
+
+    @property
+    def epoch(self) -> int:
+        return self._native.epoch()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of an epoch."""
+        self._native.set_epoch(epoch)
+
+    def skipped(self) -> list[str]:
+        """The messages of the bad samples that this process has skipped."""
+        return self._native.skipped()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The position after the last batch that a loop was given."""
+        return self._native.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
+        self._native.load_state_dict(state_dict)
+
+
+_loaders: weakref.WeakSet[DataLoader] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_workers() -> None:
+    """Python would end them in the middle of the library's code."""
+    for loader in list(_loaders):
+        loader.set_epoch(0)

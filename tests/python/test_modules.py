@@ -1,0 +1,168 @@
+"""Modules, optimizers, loaders and checkpoints. test_pytorch.py has their values."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import ferry
+from ferry import comm, data, nn, optim
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(5, 4), nn.Linear(4, 5)
+        self.head.weight = self.table.weight
+        self.body = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5))
+        self.register_buffer("scale", ferry.ones(()))
+        self.register_buffer("cache", ferry.zeros(()), persistent=False)
+        self.plain = ferry.zeros(())
+
+    def forward(self, ids):
+        return self.head(self.body(self.table(ids))) * self.scale + self.cache
+
+
+def test_members_keep_their_identity_through_moves():
+    net = Net()
+    weight = net.head.weight
+    assert next(net.parameters()) is weight and len(list(net.parameters())) == 4
+    assert {"table.weight", "head.weight", "scale", "body.0.running_mean"} < net.state_dict().keys()
+    assert not {"cache", "plain"} & net.state_dict().keys()
+    net.to("cpu:1", ferry.float64)
+    for member in (weight, net.cache, net.body[0].running_var, net(ferry.arange(3, device="cpu:1"))):
+        assert (member.device, member.dtype) == (ferry.device("cpu:1"), ferry.float64)
+    assert net.plain.dtype == ferry.float32 and "(0): BatchNorm1d(weight=[4], bias=[4])" in repr(net)
+
+
+def test_a_load_that_does_not_fit_changes_nothing():
+    net, state = Net(), Net().state_dict()
+    before = comm.fingerprint(net.state_dict())
+    state["extra"] = state.pop("scale")
+    with pytest.raises(ferry.Error, match="(?s)scale.*extra"):
+        net.load_state_dict(state)
+    assert comm.fingerprint(net.state_dict()) == before
+    assert net.load_state_dict(state, strict=False) == (["scale"], ["extra"])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_copy_has_its_own_tensors_and_the_same_ties(duplicate):
+    net, ids = Net().double(), ferry.arange(5)
+    net(ids)
+    net.body[0].bias.requires_grad = False
+    twin = duplicate(net.eval())
+    wanted = net(ids)
+    for tensor in net.state_dict().values():
+        tensor.zero_()
+    assert twin(ids).equal(wanted) and twin.head.weight is twin.table.weight and not twin.body[0].bias.requires_grad
+    twin.train()(ids)
+    assert (twin.body[0].num_batches_tracked.item(), net.training) == (2, False)
+
+
+def test_what_would_go_unseen_is_refused():
+    attention = nn.MultiheadAttention(4, 2)
+    with pytest.raises(ferry.Error, match="`weight` cannot be replaced"):
+        attention.out_proj.weight = nn.Parameter(ferry.ones(4, 4))
+    with pytest.raises(ferry.Error, match="momentum"):
+        optim.SGD([{"params": attention.parameters(), "momentum": 0.5}])
+    with pytest.raises(ferry.Error, match="eps"):
+        optim.Adam(attention.parameters()).param_groups[0]["eps"] = 1
+    with pytest.raises(TypeError, match="negative_slope"):
+        nn.LeakyReLU(slope=1)
+
+
+def test_forward_hooks():
+    layer = nn.Identity()
+    before = layer.register_forward_pre_hook(lambda module, args: args[0] + 1)
+    layer.register_forward_hook(lambda module, args, output: output * 10)
+    assert layer(1) == 20
+    before.remove()
+    assert layer(1) == 10
+
+
+def test_a_deferred_model_has_the_values_of_a_plain_one():
+    wanted = comm.fingerprint(Net().state_dict())
+    ferry.manual_seed(0)
+    live = ferry.memory_stats("cpu").live_bytes
+    net = nn.deferred(Net)
+    assert ferry.memory_stats("cpu").live_bytes <= live
+    nn.fully_shard(net, comm.Group(["cpu:0", "cpu:1"]))
+    assert comm.fingerprint(net.state_dict()) == wanted
+    assert comm.placement_of(net.table.weight) == comm.Placement.split(0)
+
+
+class Squares:
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, i):
+        if i == 3:
+            raise data.BadSample("three is damaged")
+        return {"x": np.full(2, i, np.float32), "y": i * i}
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_loader_batches_pythons_samples(num_workers, device):
+    loader = data.DataLoader(Squares(), 4, num_workers=num_workers, skip_bad_samples=True, device=device)
+    batches = list(loader)
+    assert [batch["y"].tolist() for batch in batches] == [[0, 1, 4], [16, 25, 36]]
+    assert (batches[0]["x"].shape, batches[0]["x"].device) == ((3, 2), ferry.device(device))
+    assert (len(loader), loader.epoch, loader.skipped()) == (2, 1, ["three is damaged"])
+    with pytest.raises(data.BadSample, match="three"):
+        list(data.DataLoader(Squares(), 4, num_workers=num_workers))
+
+
+def test_a_loader_takes_streams_and_collate_functions():
+    class Words(data.IterableDataset):
+        def __iter__(self):
+            return iter(["a", "bb", "ccc"])
+
+    loader = data.DataLoader(Words(), 2, num_workers=1, collate_fn=lambda words: ferry.tensor([len(w) for w in words]))
+    assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in list(loader)] == [[1, 2], [3]]
+    with pytest.raises(ZeroDivisionError):
+        list(data.DataLoader([1], num_workers=1, collate_fn=lambda samples: 1 / 0))
+
+
+class Average:
+    def __init__(self):
+        self.value = ferry.zeros(())
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"].clone()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_run_goes_on_from_its_checkpoint_with_the_same_bits(tmp_path, sharded):
+    def begin():
+        net = Net()
+        optimizer = optim.AdamW(net.parameters(), 0.1)
+        loader = data.DataLoader(data.TensorDataset(ferry.arange(20) % 5), 4, shuffle=True)
+        schedule = optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        parts = {"net": net, "optimizer": optimizer, "loader": loader, "schedule": schedule}
+        return {**parts, "scaler": ferry.GradScaler(), "average": Average(), "step": 0}
+
+    def train(run, steps):
+        for _, (ids,) in zip(range(steps), run["loader"], strict=False):
+            run["optimizer"].zero_grad()
+            loss = nn.functional.cross_entropy(run["net"](ids), ids)
+            run["scaler"].scale(loss).backward()
+            run["scaler"].step(run["optimizer"])
+            run["scaler"].update()
+            run["schedule"].step()
+            run["average"].value += loss.detach()
+            run["step"] += 1
+        return comm.fingerprint(run["net"].state_dict()), run["average"].value.item(), run["step"]
+
+    run, path = begin(), tmp_path / "run"
+    train(run, 2)
+    if sharded:
+        ferry.start_checkpoint(path, run, sharded=True, metadata={"note": "two"}).wait()
+    else:
+        ferry.save_checkpoint(path, run, metadata={"note": "two"})
+    wanted = train(run, 2)
+    assert train(ferry.load_checkpoint(path, begin()), 2) == wanted
+    assert ferry.load_checkpoint_metadata(path)["note"] == "two"
