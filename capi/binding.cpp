@@ -161,9 +161,10 @@ void Binder::read(std::optional<double>& value) {
   if (const ferry_arg* arg = next("real", {FERRY_ARG_INT, FERRY_ARG_REAL})) value = number_in(*arg).real();
 }
 
-void Binder::read(std::array<double, 2>& value) {
+void Binder::read(std::span<double> values) {
   if (const ferry_arg* arg = next("reals", {FERRY_ARG_INTS, FERRY_ARG_REALS})) {
-    const auto copy = [&](const auto* first) { std::copy_n(first, length_of(*arg, 2), value.begin()); };
+    const std::size_t length = length_of(*arg, static_cast<int>(values.size()));
+    const auto copy = [&](const auto* first) { std::copy_n(first, length, values.begin()); };
     arg->kind == FERRY_ARG_INTS ? copy(&pointee<std::int64_t>(*arg)) : copy(&pointee<double>(*arg));
   }
 }

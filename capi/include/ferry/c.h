@@ -46,7 +46,9 @@ enum {
   FERRY_I8,
   FERRY_I16,
   FERRY_U16,
-  FERRY_U32
+  FERRY_U32,
+  FERRY_F8_E4M3,
+  FERRY_F8_E5M2
 };
 
 // ---- The library
@@ -157,7 +159,7 @@ FERRY_PUBLIC ferry_status ferry_step_call(ferry_step* step, const ferry_list* in
 FERRY_PUBLIC ferry_status ferry_step_traces(const ferry_step* step, size_t* traces);
 FERRY_PUBLIC void ferry_step_free(ferry_step* step);
 
-// ---- Optimizers: "SGD", "Adam", "AdamW" or "RMSprop", with a list of parameters as the first argument
+// ---- Optimizers: "SGD", "Adam", "AdamW", "RMSprop" or "Muon", with a list of parameters as the first argument
 
 FERRY_PUBLIC ferry_status ferry_optimizer_new(const char* name, const ferry_arg* args, size_t count,
                                               ferry_optimizer** optimizer);
