@@ -58,7 +58,6 @@ set_target_properties(ferry_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_D
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS ferry/*.py)
 add_custom_command(
   OUTPUT ${package}/_core.pyi
-  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/ferry ${package}
   COMMAND ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/generate.py ${package}
   DEPENDS ferry_python generate.py ${modules}
   VERBATIM)

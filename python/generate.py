@@ -1,12 +1,13 @@
-"""Completes the package that has just been built: generate.py FOLDER.
+"""Completes the package around the extension module that has just been built: generate.py FOLDER.
 
-It writes a typed function into _table/ for each row of the C API's table, with the comment of its C++ declaration as
-the docstring, and then the type stub of the extension module. So a new op needs nothing here.
+It copies ferry/ there. Then it writes a typed function into _table/ for each row of the C API's table, with the comment
+of its C++ declaration as the docstring, and the type stub of the extension module. So a new op needs nothing here.
 """
 
 import ast
 import importlib
 import re
+import shutil
 import sys
 import types
 from dataclasses import dataclass
@@ -211,6 +212,10 @@ def write_table(folder: Path, rows: list[Row]) -> None:
 
 
 def main(package: Path) -> None:
+    for earlier in list(package.rglob("*.py")):
+        earlier.unlink()
+    shutil.copytree(SOURCE / "ferry", package, dirs_exist_ok=True)
+
     bare = sys.modules["ferry"] = types.ModuleType("ferry")  # the real package needs what is written here
     bare.__path__ = [str(package)]
     core = importlib.import_module("ferry._core")

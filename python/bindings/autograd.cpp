@@ -27,12 +27,17 @@ Scope open_scope(Arguments... arguments) {
 void bind_scopes(nb::module_& module) {
   nb::class_<Scope>(module, "Scope").def("close", [](Scope& self) { self.held.reset(); });
   module.def("open_grad_mode", open_scope<GradMode, bool>)
-      .def("open_autocast", open_scope<Autocast, std::optional<DType>>, "dtype"_a.none())
+      .def(
+          "open_autocast",
+          [](std::optional<DType> dtype, bool fp8) { return open_scope<Autocast>(dtype, AutocastOptions{fp8}); },
+          "dtype"_a.none(), "fp8"_a)
+      .def("open_allow_tf32", open_scope<AllowTf32, bool>)
       .def("open_deterministic", open_scope<Deterministic, bool>)
       .def("open_detect_anomaly", open_scope<DetectAnomaly>)
       .def("set_grad_enabled", set_grad_enabled)
       .def("is_grad_enabled", is_grad_enabled, "Whether the calling thread records ops for backward.")
       .def("autocast_dtype", autocast_dtype, "None where autocast is off.")
+      .def("is_tf32_allowed", is_tf32_allowed, "Whether the calling thread is in an `allow_tf32` block.")
       .def("is_deterministic", is_deterministic, "Whether the calling thread is in a `deterministic` block.");
 }
 

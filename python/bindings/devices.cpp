@@ -8,6 +8,7 @@ namespace {
 
 /// PyTorch spells out the letters before the width: "bf16" is "bfloat16".
 std::string pytorch_name(DType dtype) {
+  if (dtype == DType::f8_e4m3) return "float8_e4m3fn";
   const std::string name(to_string(dtype));
   for (const auto& [ours, theirs] : {std::pair{"bf", "bfloat"}, {"f", "float"}, {"i", "int"}, {"u", "uint"}}) {
     if (name.starts_with(ours)) return theirs + name.substr(std::string_view(ours).size());

@@ -36,7 +36,8 @@ def _describe(value: Any, tensors: list[Tensor]) -> str:
         return f"{type(value).__qualname__}({entries})"
     if hasattr(value, "item") and not hasattr(value, "__len__"):  # one of NumPy's scalars
         return repr(value)
-    if type(value).__eq__ is object.__eq__:  # such as a module, or a method's `self`
+    hashing: object = type(value).__hash__
+    if hashing is object.__hash__:  # such as a module, or a method's `self`
         return f"#{_numbers.setdefault(value, next(_next_number))}"
     raise TypeError(
         f"compile: an argument is of type {type(value).__name__}; pass tensors, numbers, strings, modules, "

@@ -7,11 +7,11 @@ from types import GeneratorType
 from typing import Any, TypeVar, cast
 
 from . import _core
-from ._core import autocast_dtype, is_deterministic, is_grad_enabled
+from ._core import autocast_dtype, is_deterministic, is_grad_enabled, is_tf32_allowed
 
 __all__ = [
-    "autocast", "autocast_dtype", "detect_anomaly", "deterministic", "enable_grad", "inference_mode",
-    "is_deterministic", "is_grad_enabled", "no_grad", "set_grad_enabled",
+    "allow_tf32", "autocast", "autocast_dtype", "detect_anomaly", "deterministic", "enable_grad", "inference_mode",
+    "is_deterministic", "is_grad_enabled", "is_tf32_allowed", "no_grad", "set_grad_enabled",
 ]  # fmt: skip
 
 
@@ -91,16 +91,30 @@ class autocast(_Setting):
     """Matmuls, convolutions and attention run in bfloat16 or float16, on every device. Weights keep their dtype.
 
     `autocast(bfloat16)` does as `autocast("cuda", bfloat16)`. As in PyTorch, "cuda" without a dtype means float16.
+    `fp8` runs the large matmuls in FP8, forward and backward.
     """
 
     def __init__(
-        self, device_type: str | _core.dtype | None = None, dtype: _core.dtype | None = None, enabled: bool = True
+        self,
+        device_type: str | _core.dtype | None = None,
+        dtype: _core.dtype | None = None,
+        enabled: bool = True,
+        *,
+        fp8: bool = False,
     ) -> None:
         if isinstance(device_type, _core.dtype):
             dtype = device_type
         elif dtype is None:
             dtype = _core.dtype.float16 if device_type == "cuda" else _core.dtype.bfloat16
-        super().__init__(_core.open_autocast, dtype if enabled and dtype != _core.dtype.float32 else None)
+        enabled = enabled and dtype != _core.dtype.float32
+        super().__init__(_core.open_autocast, dtype if enabled else None, fp8 and enabled)
+
+
+class allow_tf32(_Setting):
+    """A GPU may round the float32 operands of matmuls and convolutions to TF32, for its tensor cores."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        super().__init__(_core.open_allow_tf32, enabled)
 
 
 class deterministic(_Setting):

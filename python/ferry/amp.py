@@ -9,7 +9,7 @@ from .optim.optimizer import Optimizer
 
 
 class GradScaler:
-    """The scale lives on the loss's device, whichever is named, and that decides to skip a step: the host never waits."""
+    """The scale lives on the loss's device, whichever is named. That decides to skip a step, and not the host."""
 
     def __init__(
         self,

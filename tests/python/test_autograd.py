@@ -116,6 +116,16 @@ def test_autocast(device):
     assert (y.dtype, layer.weight.grad.dtype, ferry.autocast_dtype()) == (ferry.bfloat16, ferry.float32, None)
 
 
+def test_fp8_and_tf32():
+    x = ferry.tensor([0.3, 100]).to(ferry.float8_e4m3fn)
+    assert (x.tolist(), x.element_size(), str(ferry.float8_e5m2)) == ([0.3125, 96], 1, "ferry.float8_e5m2")
+    with ferry.allow_tf32():
+        assert ferry.is_tf32_allowed()
+    assert not ferry.is_tf32_allowed()
+    with pytest.raises(ferry.Error, match="fp8|FP8"), ferry.autocast(ferry.float16, fp8=True):
+        pass
+
+
 def test_a_write_in_place_keeps_the_gradient_right():
     assert gradcheck(lambda x: (x * 1).pow_(2).sigmoid_(), leaf(3))
 

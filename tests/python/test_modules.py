@@ -72,6 +72,15 @@ def test_what_would_go_unseen_is_refused():
         nn.LeakyReLU(slope=1)
 
 
+def test_an_optimizer_has_all_the_options_of_its_row():
+    weight = nn.Parameter(ferry.zeros(4, 4))
+    muon = optim.Muon([weight], lr=1, ns_coefficients=(2, 0, 0), ns_steps=1, adjust_lr_fn="original", bf16_state=True)
+    weight.grad = ferry.eye(4)
+    muon.step()
+    assert ferry.allclose(weight, -ferry.eye(4), atol=0.02)
+    assert muon.state_dict()["state.0.momentum_buffer"].dtype == ferry.bfloat16
+
+
 def test_forward_hooks():
     layer = nn.Identity()
     before = layer.register_forward_pre_hook(lambda module, args: args[0] + 1)
