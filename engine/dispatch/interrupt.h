@@ -3,8 +3,10 @@
 
 namespace ferry {
 
+using InterruptCheck = bool (*)();
+
 /// If it is set, this thread's long waits poll it, and fail once it returns true.
-inline thread_local constinit bool (*interrupt_check)() = nullptr;
+inline thread_local constinit InterruptCheck interrupt_check = nullptr;
 
 inline bool is_interrupted() { return interrupt_check != nullptr && interrupt_check(); }
 
