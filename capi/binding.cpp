@@ -77,6 +77,7 @@ const ferry_arg* Binder::next(std::string_view type, std::initializer_list<int> 
     if (!is_optional && (at == args_.size() || type != "tensor")) refuse(concat('`', name_, "` is missing"));
     return nullptr;
   }
+  if (type == "list" && args_[at].kind == FERRY_ARG_INTS && args_[at].integer == 0) return nullptr;  // Python's []
   const auto takes = [&](int kind) { return std::find(kinds.begin(), kinds.end(), kind) != kinds.end(); };
   const bool stands_in = args_[at].kind == FERRY_ARG_TENSOR && args_[at].pointer != nullptr &&
                          !takes(FERRY_ARG_TENSOR) && (type == "number" || type == "real" || type == "int");

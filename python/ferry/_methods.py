@@ -60,6 +60,8 @@ class _Protocols:
     def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
         import numpy
 
+        if self.requires_grad and _core.is_grad_enabled():  # or `x + array` would silently drop the history
+            raise TypeError("NumPy would lose this tensor's gradient; detach() it, or make the array a tensor")
         return numpy.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __bool__(self: Tensor) -> bool:

@@ -72,12 +72,12 @@ def test_each_side_waits_for_the_others_stream():
 
 def test_jax_shares_memory(device):
     jax = pytest.importorskip("jax")
-    theirs = jax.numpy.arange(64.0, device=jax.devices(device)[0])
+    theirs = jax.numpy.arange(1024.0, device=jax.devices(device)[0])
     ours = ferry.from_dlpack(theirs)
     assert ours.data_ptr() == theirs.unsafe_buffer_pointer()
     doubled = ours * 2
     back = jax.numpy.from_dlpack(doubled)
-    assert back.unsafe_buffer_pointer() == doubled.data_ptr() and back.sum() == 63 * 64
+    assert back.unsafe_buffer_pointer() == doubled.data_ptr() and back.sum() == 1023 * 1024
 
 
 def test_another_thread_runs_while_an_op_computes():

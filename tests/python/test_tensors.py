@@ -70,6 +70,10 @@ def test_bad_arguments_are_refused_by_name():
         x.to("gpu")
     with pytest.raises(TypeError, match="add: .*from_dlpack"):
         ferry.add(x, np.ones(3))
+    with pytest.raises(TypeError, match="lose this tensor's gradient"):
+        nn.Parameter(x) + np.ones(3)
+    with pytest.raises(ferry.Error, match="cat: .*empty"):
+        ferry.cat([])
     with pytest.raises(TypeError, match="cat: "):
         ferry.cat([x, 1])
     with pytest.raises(TypeError, match="dtype"):

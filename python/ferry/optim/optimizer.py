@@ -35,6 +35,9 @@ class ParamGroup(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
 
 class Optimizer:
     """`params` are tensors, or groups of them: dicts of "params" and of an "lr" or a "weight_decay" of their own."""
