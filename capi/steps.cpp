@@ -18,8 +18,11 @@ using ResultNames = std::vector<std::string>;
 CompileOptions read_compile_options(Binder& binder) {
   CompileOptions options;
   auto cache_size = static_cast<std::int64_t>(options.cache_size);
-  binder.read_fields("cache_size, check", cache_size, options.check);
+  std::optional<std::int64_t> budget;
+  binder.read_fields("cache_size, check, memory_budget", cache_size, options.check, budget);
   if (cache_size < 1) fail("ferry_compile", "cache_size is ", cache_size, "; a step needs room for at least 1 trace");
+  if (budget && *budget < 0) fail("ferry_compile", "memory_budget is ", *budget, "; give it in bytes, or leave it out");
+  options.memory_budget = budget;
   options.cache_size = static_cast<std::size_t>(cache_size);
   return options;
 }

@@ -35,10 +35,10 @@ void bind_compile(nb::module_& module) {
   nb::class_<StepCache>(module, "StepCache")
       .def(
           "__init__",
-          [](StepCache* self, std::size_t cache_size, bool log, bool check) {
-            new (self) StepCache({.cache_size = cache_size, .log = log ? &std::cerr : nullptr, .check = check});
+          [](StepCache* self, std::size_t cache_size, bool log, bool check, std::optional<std::size_t> memory_budget) {
+            new (self) StepCache({cache_size, log ? &std::cerr : nullptr, check, memory_budget});
           },
-          "cache_size"_a, "log"_a, "check"_a)
+          "cache_size"_a, "log"_a, "check"_a, "memory_budget"_a.none())
       .def_static("stands_aside", StepCache::stands_aside)
       .def("call", call_step, "tensors"_a, "rest"_a, "step"_a, "profile"_a.none())
       .def("traces", &StepCache::traces, kNoGil);

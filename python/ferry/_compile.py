@@ -86,22 +86,32 @@ class Compiled(Generic[P, R]):
 
 
 @overload
-def compile(step: Callable[P, R], *, cache_size: int = 8, check: bool = False, log: bool = False) -> Compiled[P, R]: ...
+def compile(
+    step: Callable[P, R],
+    *,
+    cache_size: int = 8,
+    check: bool = False,
+    log: bool = False,
+    memory_budget: int | None = None,
+) -> Compiled[P, R]: ...
 @overload
 def compile(
-    *, cache_size: int = 8, check: bool = False, log: bool = False
+    *, cache_size: int = 8, check: bool = False, log: bool = False, memory_budget: int | None = None
 ) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
-def compile(step: Any = None, *, cache_size: int = 8, check: bool = False, log: bool = False) -> Any:
+def compile(
+    step: Any = None, *, cache_size: int = 8, check: bool = False, log: bool = False, memory_budget: int | None = None
+) -> Any:
     """Compiles a whole step: forward, backward and the optimizer's update. Its results have no history.
 
     The step's Python runs only when it is traced, so the values that it reads from outside are fixed then. Pass a
     number as an argument to trace again when it changes, or as a tensor to change it for free.
 
     `cache_size` traces are kept. `check` traces again at each call, and raises at the first op that differs. `log`
-    prints the program to stderr after each pass.
+    prints the program to stderr after each pass. To fit `memory_budget` bytes on each device, with the weights and the
+    optimizer's state, the step recomputes what it must.
     """
 
     def decorate(step: Callable[P, R]) -> Compiled[P, R]:
-        return Compiled(step, _core.StepCache(cache_size, log, check))
+        return Compiled(step, _core.StepCache(cache_size, log, check, memory_budget))
 
     return decorate if step is None else decorate(step)

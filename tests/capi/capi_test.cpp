@@ -377,6 +377,7 @@ TEST_CASE("a C step's failure and its options' mistakes are reported", "[capi]")
   ferry_step* step = nullptr;
   const auto make = [&](const Args& args) { return ferry_compile(answer, &status, args.data(), args.size(), &step); };
   CHECK(failed(make({named("cache_size", -1)}), {"cache_size is -1"}));
+  CHECK(failed(make({named("memory_budget", -1)}), {"memory_budget is -1"}));
   CHECK(failed(make({named("speed", 1)}), {"speed", "cache_size: int = 8"}));
   CHECK(failed(ferry_compile(nullptr, nullptr, nullptr, 0, &step), {"function", "null"}));
   REQUIRE(ok(make({named("check", true)})));

@@ -104,6 +104,8 @@ def test_mistakes_are_errors():
         ferry.compile(lambda x: x.sum().item())(x)
     with pytest.raises(KeyError):
         ferry.compile(lambda x: {}[x.sum()])(x)
+    with pytest.raises(ferry.OutOfMemoryError, match="budget"):
+        ferry.compile(ferry.exp, memory_budget=100)(ferry.ones(1000))
     checked = ferry.compile(lambda x: x * factors[0], check=True)
     assert checked(x).tolist() == [2, 2]
     factors[0] = 3

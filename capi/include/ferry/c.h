@@ -150,7 +150,7 @@ FERRY_PUBLIC ferry_status ferry_get_autocast(ferry_dtype* dtype);
 
 // ---- Compiled steps. `function` runs only when it is traced, so what it reads through `context` is fixed then.
 
-/// `args` may give cache_size and check. `context` must last as long as the step.
+/// `args` may give cache_size, check and memory_budget. `context` must last as long as the step.
 FERRY_PUBLIC ferry_status ferry_compile(ferry_function function, void* context, const ferry_arg* args, size_t count,
                                         ferry_step** step);
 
