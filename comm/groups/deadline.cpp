@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "engine/dispatch/interrupt.h"
 #include "kernels/support/fail.h"
 #include "kernels/support/signals.h"
 
@@ -24,12 +25,16 @@ void set_timeout(double seconds) {
 double timeout() { return timeout_seconds; }
 
 bool Deadline::pause(double spin) const {
-  constexpr double kOversleep = 0.02, kLongestNap = 5e-3;
+  constexpr double kOversleep = 0.02, kLongestNap = 5e-3, kUninterrupted = 0.1;
   const double waited = elapsed();
   if (waited < spin) {
     std::this_thread::yield();
   } else {
     std::this_thread::sleep_for(std::chrono::duration<double>(std::min(kOversleep * waited, kLongestNap)));
+  }
+  if (waited > kUninterrupted && is_interrupted()) {
+    seconds_ = waited;
+    return false;
   }
   return waited <= seconds_;
 }

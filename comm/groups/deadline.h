@@ -19,11 +19,12 @@ class Deadline {
 
   /// For a polling loop: yields or sleeps, and returns false once the time is up. It only yields for the first `spin`
   /// seconds, since a sleep would cost ranks that are in step more than the wait itself.
+  /// An interrupt ends the time early.
   bool pause(double spin = 1e-3) const;
 
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  double seconds_ = timeout();
+  mutable double seconds_ = timeout();
 };
 
 /// For a vendor's call that can be neither polled nor interrupted: if the scope outlasts `seconds`, the process ends

@@ -1,5 +1,6 @@
 #include "kernels/cuda/runtime/compiler.h"
 
+#include <dlfcn.h>
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -35,6 +36,14 @@ struct Nvrtc {
   FERRY_IMPORT(nvrtcGetLoweredName);
   FERRY_IMPORT(nvrtcGetCUBINSize);
   FERRY_IMPORT(nvrtcGetCUBIN);
+
+  /// NVRTC opens its built-ins by name, and the one in CUDA 13.0's wheel does not look beside itself for them.
+  Nvrtc() {
+    int major = 0, minor = 0;
+    nvrtcVersion(&major, &minor);
+    const std::string path = library.path(), folder = path.substr(0, path.rfind('/') + 1);
+    dlopen(concat(folder, "libnvrtc-builtins.so.", major, '.', minor).c_str(), RTLD_LAZY);
+  }
 };
 
 const Nvrtc& nvrtc() {
