@@ -224,7 +224,7 @@ struct StepCache::State {
     if (has_dropped) trim();  // only now, when the gradients that the step replaces need not move
     entry.copies.begin_call(entry.executable.program(), frame, copies);
     try {
-      entry.executable.prepare(frame);
+      entry.executable.prepare(frame, entry.guards_and_effects.peers.get());
     } catch (const OutOfMemory&) {
       if (!entry.executable.program().is_shared || entry.guards_and_effects.peers != nullptr) throw;
       leave_shared_plan(entry);  // its own may work in chunks

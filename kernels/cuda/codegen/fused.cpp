@@ -98,7 +98,8 @@ class CudaKernel final : public FusedKernel {
         with_matmul_ ? cuda::fused_matmul_params(stream, *with_matmul_, blocks) : device::FusedMatmulParams{};
     std::array<void*, 2> parameters{addresses.data(), &matmul};  // other kernels take only the first
     launch_with(stream, kernel_->loaded(stream.gpu()), {grid_}, {generated.threads}, parameters.data(),
-                cuda::Blocks::independent, generated.shared_bytes);
+                cuda::Blocks::independent, generated.shared_bytes,
+                {with_matmul_ ? cuda::Start::in_order : cuda::Start::among_early});
   }
 
  private:
