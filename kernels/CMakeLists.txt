@@ -22,7 +22,7 @@ if(NOT FERRY_CUDA)
 endif()
 
 ferry_sources_under(cuda cuda/runtime cuda/codegen cuda/ops)
-ferry_glob(device_code ir/scalar.h ops/window.h cuda/device/*/*)
+ferry_glob(device_code ir/scalar.h ops/ctc_step.h ops/prefix.h ops/window.h cuda/device/*/*)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded_files.cpp)
 add_custom_command(
   OUTPUT ${embedded}

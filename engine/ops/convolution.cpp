@@ -15,13 +15,13 @@ using enum Role;
 
 bool is_channels_last(const Tensor& tensor) { return tensor.strides()[1] == 1 && !tensor.is_contiguous(); }
 
-Sides sides_of(const Tensor& tensor) { return {tensor.shape()[2], tensor.shape()[3]}; }
+Shape sides_of(const Tensor& tensor) { return {tensor.shape().begin() + 2, tensor.shape().end()}; }
 
 /// What the forward, the data gradient and the weight gradient of one convolution share.
 struct Geometry {
   const char* call;
   Taps taps;
-  std::array<Sides, 3> sides;         // by role
+  std::array<Shape, 3> sides;         // by role
   std::array<bool, 3> channels_last;  // by role
 };
 
@@ -37,12 +37,14 @@ struct Convolve final : Op {
   std::string_view name() const override { return geometry.call; }
 
   Attributes attributes() const override {
-    const auto pair = [](const Sides& sides) { return Shape{sides[0], sides[1]}; };
+    const auto each_dim = [&](int64_t depth, const Sides& sides) {
+      return geometry.sides[x].size() == 3 ? Shape{depth, sides[0], sides[1]} : Shape{sides[0], sides[1]};
+    };
     return {{"result", std::array{"input", "weight", "output"}.at(result)},
-            {"size", pair(geometry.sides[result])},
-            {"stride", pair(geometry.taps.stride)},
-            {"padding", pair(geometry.taps.padding)},
-            {"dilation", pair(geometry.taps.dilation)},
+            {"size", geometry.sides[result]},
+            {"stride", each_dim(geometry.taps.depth.stride, geometry.taps.stride)},
+            {"padding", each_dim(geometry.taps.depth.padding, geometry.taps.padding)},
+            {"dilation", each_dim(geometry.taps.depth.dilation, geometry.taps.dilation)},
             {"groups", geometry.taps.groups}};
   }
 
@@ -76,7 +78,11 @@ struct Convolve final : Op {
   Axes axes(Inputs /*in*/, Outputs /*out*/) const override {
     constexpr int64_t kBatch = 0, kWhole = Axes::kWhole;
     const int64_t from = geometry.taps.groups == 1 ? 1 : kWhole, to = geometry.taps.groups == 1 ? 2 : kWhole;
-    const auto of = [&](Role role) { return Shape{role == w ? to : kBatch, role == y ? to : from, kWhole, kWhole}; };
+    const auto of = [&](Role role) {
+      Shape labels{role == w ? to : kBatch, role == y ? to : from};
+      labels.resize(2 + geometry.sides[role].size(), kWhole);
+      return labels;
+    };
     return {.inputs = {of(role_of(0)), of(role_of(1))}, .outputs = {of(result)}};
   }
 
@@ -89,7 +95,7 @@ struct Convolve final : Op {
   /// A 1x1 convolution is a matmul with a row for each pixel.
   std::optional<MatmulForm> as_matmul() const override {
     const Taps& taps = geometry.taps;
-    const bool pointwise = geometry.sides[w] == Sides{1, 1} && geometry.sides[x] == geometry.sides[y] &&
+    const bool pointwise = geometry.sides[w] == Shape{1, 1} && geometry.sides[x] == geometry.sides[y] &&
                            taps.stride == Sides{1, 1} && taps.padding == Sides{0, 0} && taps.groups == 1;
     if (!pointwise || result == w) return std::nullopt;
     return result == y ? MatmulForm{0, 1, 3, 3, 3} : MatmulForm{1, 0, 3, 4, 3};
@@ -113,20 +119,26 @@ struct Convolve final : Op {
 
 /// As in PyTorch, images are channels-last if either argument is.
 Geometry geometry_of(const char* call, const Tensor& image, const Tensor& weight, const Taps& taps,
-                     const std::array<Sides, 3>& sides) {
+                     const std::array<Shape, 3>& sides) {
   const bool either = is_channels_last(image) || is_channels_last(weight);
   return {call, taps, sides, {either, is_channels_last(weight), either}};
 }
 
 }  // namespace
 
-Tensor convolution(const char* call, const Tensor& x, const Tensor& weight, const Taps& taps, const Sides& output) {
+Taps taps_along(const Shape& stride, const Shape& padding, const Shape& dilation, int64_t groups) {
+  const auto of_plane = [](const Shape& sizes) { return Sides{sizes[sizes.size() - 2], sizes.back()}; };
+  return {of_plane(stride), of_plane(padding), of_plane(dilation), groups,
+          stride.size() == 3 ? Taps::Depth{stride[0], padding[0], dilation[0]} : Taps::Depth()};
+}
+
+Tensor convolution(const char* call, const Tensor& x, const Tensor& weight, const Taps& taps, const Shape& output) {
   const Geometry geometry = geometry_of(call, x, weight, taps, {sides_of(x), sides_of(weight), output});
   return apply(Convolve(geometry, Role::y), {x, weight});
 }
 
 Tensor transposed_convolution(const char* call, const Tensor& y, const Tensor& weight, const Taps& taps,
-                              const Sides& output) {
+                              const Shape& output) {
   const Geometry geometry = geometry_of(call, y, weight, taps, {output, sides_of(weight), sides_of(y)});
   return apply(Convolve(geometry, Role::x), {weight, y});
 }

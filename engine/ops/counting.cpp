@@ -83,12 +83,13 @@ Tensor histc(const Tensor& x, int64_t bins, double min, double max) {
 }
 
 Tensor one_hot(const Tensor& x, int64_t num_classes) {
+  static const Formula is_class("one_hot", Result::promoted, [](Expr label, Expr column) { return label == column; });
   const Tensor classes = whole_numbers_in("one_hot", x);
   if (num_classes == -1 && x.numel() == 0) fail("one_hot", "an empty tensor has no largest class; give num_classes");
   const int64_t count = classes_among("one_hot", classes, num_classes == -1 ? std::nullopt : std::optional(num_classes),
                                       "give one_hot num_classes");
   in_range("one_hot", classes, count);
-  return (unsqueeze(classes, -1) == arange(count, {i64, x.device()})).to(i64);
+  return is_class.with(unsqueeze(classes, -1), Argument::index({count})).as(i64).run();
 }
 
 Tensor repeat_interleave(const Tensor& x, const Operand& repeats, std::optional<int64_t> dim,

@@ -14,6 +14,9 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 /// Undoes a broadcast from `shape`.
 Tensor sum_to(const Tensor& x, const Shape& shape);
 
+/// `norm`, as the dtype of `x` or its wide form.
+Tensor norm_in(DType dtype, const Tensor& x, double p, const Dims& dims, bool keepdim);
+
 /// The gradients of prod, and of min and max. `gradient` broadcasts over `x`.
 Tensor prod_gradient(const Tensor& gradient, const Tensor& x, const ReducedDims& dims);
 Tensor extreme_gradient(const Tensor& gradient, const Tensor& x, const Tensor& extreme, const ReducedDims& dims);

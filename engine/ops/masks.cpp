@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "engine/dispatch/stages/trace.h"
+#include "engine/formula/formula.h"
 #include "engine/ops/creation.h"
 #include "engine/ops/gather_scatter.h"
 #include "engine/ops/in_range.h"
@@ -16,7 +17,22 @@ namespace ferry {
 namespace {
 
 /// For each element of the flattened mask, its place among the true ones, held between 0 and `last`.
-Tensor places_in_list(const Tensor& mask, int64_t last) { return clamp(cumsum(flatten(mask), 0) - 1, 0, last); }
+Tensor places_in_list(const Tensor& mask, int64_t last) {
+  static const Formula place("place", Result::promoted,
+                             [](Expr count, Expr most) { return minimum(maximum(count - 1, 0), most); });
+  return place(cumsum(flatten(mask), 0), last);
+}
+
+/// Row-major `positions` in `shape`, as [positions, dims].
+Tensor coordinates_of(const Tensor& positions, const Shape& shape) {
+  static const Formula coordinate("nonzero", Result::promoted,
+                                  [](Expr position, Expr stride, Expr size) { return fmod(position / stride, size); });
+  if (shape.size() == 1) return unsqueeze(positions, 1);
+  const Strides strides = kernels::row_major(shape);
+  std::vector<Tensor> columns;
+  for (std::size_t d = 0; d < shape.size(); ++d) columns.push_back(coordinate(positions, strides[d], shape[d]));
+  return stack(columns, 1);
+}
 
 /// The shape that `x` and `mask` broadcast to.
 Shape masked_shape(const char* call, const Tensor& x, const Tensor& mask) {
@@ -30,11 +46,7 @@ Tensor nonzero_indices(const char* call, const Tensor& x, std::optional<int64_t>
   const Tensor mask = x.to(boolean), count = sum(mask);
   const int64_t rows = size_or_count(call, size, count, "use nonzero_static, which is told the size");
   if (x.dim() == 0) return zeros({rows, 0}, {i64, x.device()});
-  const Tensor positions = true_positions(call, mask, rows);
-  const Strides strides = kernels::row_major(x.shape());
-  std::vector<Tensor> columns;
-  for (int64_t d = 0; d < x.dim(); ++d) columns.push_back(remainder(floor_divide(positions, strides[d]), x.size(d)));
-  const Tensor indices = stack(columns, 1);
+  const Tensor indices = coordinates_of(true_positions(call, mask, rows), x.shape());
   return size ? masked_fill(indices, unsqueeze(arange(rows, {i64, x.device()}) >= count, 1), fill_value) : indices;
 }
 
@@ -45,18 +57,13 @@ int64_t size_or_count(const char* call, std::optional<int64_t> size, const Tenso
   return checked_numel(call, {size ? *size : count.item<int64_t>()});
 }
 
-// Each true element adds its position to its place, and a false one adds zero. One more place takes what does not fit.
-Tensor true_positions(const char* call, const Tensor& mask, int64_t size) {
-  const Tensor positions = where(flatten(mask), arange(mask.numel(), {i64, mask.device()}), 0);
-  return narrow(Along{call, 0, places_in_list(mask, size)}.sum({size + 1}, positions), 0, 0, size);
-}
-
 Tensor select_or_fill(const char* call, const Tensor& x, std::size_t dim, const Tensor& positions, const Tensor& count,
                       Scalar fill) {
   check_in_range_of(call, fill, x.dtype());
   const Along along = Along::entries(call, x.shape().size(), dim, positions);
   if (x.shape()[dim] == 0 && positions.numel() > 0)
     return full(along.broadcast_over(x.shape()), fill, {x.dtype(), x.device()});
+  if (!count.defined()) return along.gather(x);
   const Tensor is_left = arange(positions.numel(), {i64, count.device()}) >= count;
   return masked_fill(along.gather(x), reshape(is_left, along.index.shape()), fill);
 }
@@ -80,7 +87,7 @@ Tensor masked_select(const Tensor& x, const Tensor& mask, std::optional<int64_t>
   const Tensor chosen = expand(mask, shape), count = sum(chosen);
   const int64_t length = size_or_count("masked_select", size, count, "give masked_select a size, or use where");
   const Tensor positions = true_positions("masked_select", chosen, length);
-  return select_or_fill("masked_select", flatten(expand(x, shape)), 0, positions, count, fill_value);
+  return select_or_fill("masked_select", flatten(expand(x, shape)), 0, positions, size ? count : Tensor(), fill_value);
 }
 
 Tensor masked_scatter(const Tensor& x, const Tensor& mask, const Tensor& source) {

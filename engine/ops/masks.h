@@ -8,16 +8,16 @@
 #include <optional>
 #include <string_view>
 
+#include "engine/ops/scan.h"
+
 namespace ferry {
 
 /// `size` if there is one. Otherwise it waits for the 0-d `count`, which a compiled step refuses with the advice `fix`.
 std::int64_t size_or_count(const char* call, std::optional<std::int64_t> size, const Tensor& count,
                            std::string_view fix);
 
-/// The row-major positions of the first `size` true elements, and zeros after the last.
-Tensor true_positions(const char* call, const Tensor& mask, std::int64_t size);
-
-/// The entries of `dim` at the first `count` of `positions`, and `fill` in the place of the others.
+/// The entries of `dim` at the first `count` of `positions`, and `fill` in the place of the others. Without a
+/// `count`, at all of them.
 Tensor select_or_fill(const char* call, const Tensor& x, std::size_t dim, const Tensor& positions, const Tensor& count,
                       Scalar fill);
 

@@ -6,6 +6,7 @@
 #include "engine/dispatch/axes.h"
 #include "engine/formula/formula_op.h"
 #include "engine/ops/creation.h"
+#include "engine/ops/gather_scatter.h"
 #include "engine/ops/internal.h"
 
 namespace ferry {
@@ -33,9 +34,8 @@ Layout ordered_like(const Tensor& model, const Shape& shape) {
 }
 
 struct Cat final : Movement {
-  explicit Cat(std::size_t dim, std::size_t model = 0) : dim(dim), model(model) {}
+  explicit Cat(std::size_t dim) : dim(dim) {}
   std::size_t dim;
-  std::size_t model;  // the input whose order in memory the result takes
 
   std::string_view kind() const override { return "cat"; }
   Attributes attributes() const override { return {{"dim", dim}}; }
@@ -57,7 +57,7 @@ struct Cat final : Movement {
       checked_numel("cat", shape);  // at each step, so that the sum cannot overflow
       dtype = promote_types(dtype, in[i].dtype());
     }
-    return {{ordered_like(in[model], shape), dtype}};
+    return {{ordered_like(in[0], shape), dtype}};
   }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
@@ -199,19 +199,26 @@ Tensor cropped(const Tensor& x, int64_t dim, int64_t before, int64_t after) {
   return slice(x, dim, std::max<int64_t>(-before, 0), x.size(dim) + std::min<int64_t>(after, 0));
 }
 
-/// The `width` entries that `mode` puts before or after `dim` of `x`.
-Tensor border(const Tensor& x, int64_t dim, int64_t width, bool is_before, PadMode mode) {
-  const int64_t size = x.size(dim);
+/// Checks that `dim` of `x` has the entries that `mode` puts beside it.
+void check_border(const Tensor& x, int64_t dim, int64_t width, PadMode mode) {
   const int64_t needed = mode == PadMode::reflect ? width + 1 : mode == PadMode::circular ? width : 1;
-  if (size < needed) {
+  if (width > 0 && x.size(dim) < needed) {
     fail("pad", "a width of ", width, " in this mode takes ", needed, " entries, and dim ", dim, " of shape ",
-         x.shape(), " has ", size, "; pad less, or with a constant");
+         x.shape(), " has ", x.size(dim), "; pad less, or with a constant");
   }
-  if (mode == PadMode::reflect) return flip(narrow(x, dim, is_before ? 1 : size - needed, width), dim);
-  if (mode == PadMode::circular) return narrow(x, dim, is_before ? size - width : 0, width);
-  Shape shape = x.shape();
-  shape[dim] = width;
-  return expand(narrow(x, dim, is_before ? 0 : size - 1, 1), shape);
+}
+
+/// Appends a dim to a row-major index `outer`: the entry of `size` that `mode` puts at each position.
+const Formula& padding_index(PadMode mode) {
+  const auto with = [](Expr (*entry)(Expr at, Expr size)) {
+    return Formula("pad", Result::promoted, [=](Expr outer, Expr position, Expr before, Expr size) {
+      return outer * size + entry(position - before, size);
+    });
+  };
+  static const Formula reflect = with([](Expr at, Expr size) { return size - 1 - abs(size - 1 - abs(at)); });
+  static const Formula replicate = with([](Expr at, Expr size) { return minimum(maximum(at, 0), size - 1); });
+  static const Formula circular = with([](Expr at, Expr size) { return remainder(at, size); });
+  return mode == PadMode::reflect ? reflect : mode == PadMode::circular ? circular : replicate;
 }
 
 }  // namespace
@@ -262,21 +269,35 @@ Tensor pad(const Tensor& x, const Shape& widths, Scalar value) {
   return embed(kept, shape, starts, Shape(shape.size(), 1), value);
 }
 
+// The padded dims are merged into one, and gathered from in one pass.
 Tensor op_overloads::pad(const Tensor& x, const Shape& widths, PadMode mode) {
   if (mode == PadMode::constant || widths.empty()) return pad(x, widths, Scalar(0));
-  padded_shape(x, widths);
-  Tensor padded = x;
-  for (int64_t pair = 0, dim = x.dim() - 1; pair < std::ssize(widths); pair += 2, --dim) {
-    const int64_t before = widths[pair], after = widths[pair + 1];
-    // As in PyTorch, only a circular border is taken from what the cropping leaves.
-    const Tensor kept = cropped(padded, dim, before, after), source = mode == PadMode::circular ? kept : padded;
-    Tensors parts;
-    if (before > 0) parts.push_back(border(source, dim, before, true, mode));
-    parts.push_back(kept);
-    if (after > 0) parts.push_back(border(source, dim, after, false, mode));
-    padded = apply_all(std::make_shared<const Cat>(dim, before > 0 ? 1 : 0), parts)[0];
+  const Shape shape = padded_shape(x, widths);
+  const auto widths_of = [&](int64_t dim) {
+    return std::pair(widths[2 * (x.dim() - 1 - dim)], widths[2 * (x.dim() - dim) - 1]);
+  };
+  int64_t first = x.dim() - std::ssize(widths) / 2;
+  while (first < x.dim() - 1 && widths_of(first) == std::pair<int64_t, int64_t>()) ++first;
+  Tensor source = x, index;
+  for (int64_t dim = first; dim < x.dim(); ++dim) {
+    auto [before, after] = widths_of(dim);
+    if (mode == PadMode::circular) {  // as in PyTorch, only its border is taken from what the cropping leaves
+      source = cropped(source, dim, before, after);
+      before = std::max<int64_t>(before, 0);
+    }
+    check_border(source, dim, std::max(before, after), mode);
+    const Tensor outer = index.defined() ? unsqueeze(index, -1) : Tensor();
+    index = padding_index(mode)
+                .with(outer.defined() ? Operand(outer) : Operand(0), Argument::index({shape[dim]}), before,
+                      source.size(dim))
+                .on(x.device())
+                .run();
   }
-  return padded;
+  // Channels that are innermost in memory stay so.
+  const bool channels_inside = first == 2 && x.strides()[1] == 1 && !x.is_contiguous();
+  const Tensor lines = flatten(source, first), table = channels_inside ? transpose(lines, 1, 2) : lines;
+  const Tensor items = Along::entries("pad", first + 1, channels_inside ? 1 : first, flatten(index)).gather(table);
+  return unflatten(channels_inside ? transpose(items, 1, 2) : items, first, index.shape());
 }
 
 Tensor flip(const Tensor& x, const Dims& dims) {

@@ -25,7 +25,7 @@ struct WindowOp : Op {
   Attributes attributes() const override {
     const Axis &rows = windows.rows, &columns = windows.columns;
     const auto both = [&](auto Axis::*field) { return Shape{rows.*field, columns.*field}; };
-    return {{"window", std::array{"sliding", "adaptive", "nearest", "linear"}.at(static_cast<int>(windows.kind))},
+    return {{"window", kernels::name_of(windows.kind)},
             {"inputs", both(&Axis::inputs)},
             {"outputs", both(&Axis::outputs)},
             {"kernel_size", both(&Axis::size)},

@@ -266,6 +266,11 @@ Tensor logsumexp(const Tensor& x, const Dims& dims, bool keepdim) {
 }
 
 Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
+  check_defined("norm", x);
+  return norm_in(x.dtype(), x, p, dims, keepdim);
+}
+
+Tensor norm_in(DType dtype, const Tensor& x, double p, const Dims& dims, bool keepdim) {
   static const Formula squares("norm", Result::floating, [](Expr value) { return square(value); });
   static const Formula sizes("norm", Result::floating, [](Expr value) { return abs(value); });
   static const Formula nonzeros("norm", Result::floating, [](Expr value) { return value != 0; });
@@ -277,17 +282,17 @@ Tensor norm(const Tensor& x, double p, const Dims& dims, bool keepdim) {
   });
   check_floating("norm", x);
   const ReducedDims over = reduced_dims("norm", x, dims, keepdim);
-  if (std::isinf(p)) return extreme("norm", p > 0 ? ReduceOp::max : ReduceOp::min, abs(x), over);
-  if (p == 0 || p == 1) return (p == 0 ? nonzeros : sizes).with(x).sum(over).run();
+  if (std::isinf(p)) return extreme("norm", p > 0 ? ReduceOp::max : ReduceOp::min, abs(x), over).to(dtype);
+  if (p == 0 || p == 1) return (p == 0 ? nonzeros : sizes).with(x).as(dtype).sum(over).run();
   if (p == 2) {
     return length_in_range("norm", x, over, [&](const Tensor& values) {
-      return root("norm", squares.with(values).computed_in(f64).as(f64).sum(over).run(), 2, x.dtype());
+      return root("norm", squares.with(values).computed_in(f64).as(f64).sum(over).run(), 2, dtype);
     });
   }
   // Dividing by the element whose power is largest keeps every power at most 1, for any p.
   const Tensor unit = unit_for(extreme_magnitude("norm", p > 0 ? ReduceOp::max : ReduceOp::min, x, over));
   const Tensor total = powers.with(x, unit, p).computed_in(f64).as(f64).sum(over).run();
-  return (root("norm", total, p, f64) * reshape(unit, over.result)).to(x.dtype());
+  return (root("norm", total, p, f64) * reshape(unit, over.result)).to(dtype);
 }
 
 }  // namespace ferry

@@ -1,72 +1,213 @@
-// Running statistics other than cumsum, which has a kernel of its own, and diff. They share the work-efficient scan of
-// Ladner and Fischer (1980), written with ordinary ops, so that it needs no derivative, kernel or sharding rule:
-//   1. Combine each pair of neighbours, and scan those pairs. That gives the results at the odd positions.
-//   2. Combine each of these with the next element, for the results at the even positions.
-#include <ferry/special.h>
+// Running statistics, which share one scan kernel, and diff. Each one's gradient is a scan from the other end: a sum's
+// is a sum, and the others' are linear recurrences (Blelloch, "Prefix Sums and Their Applications", 1990), as is
+// theirs.
+#include "engine/ops/scan.h"
+
+#include <ferry/create.h>
 #include <ferry/statistics.h>
 
+#include "engine/autograd/tape.h"
+#include "engine/dispatch/axes.h"
 #include "engine/formula/formula.h"
+#include "engine/ops/gather_scatter.h"
 #include "engine/ops/internal.h"
 #include "engine/ops/shapes.h"
+#include "kernels/ops/scan.h"
 
 namespace ferry {
 namespace {
 
-/// `combine` is associative, and takes the earlier operand first.
-Tensor associative_scan(const Tensor& x, int64_t dim, Tensor (*combine)(const Operand&, const Operand&)) {
-  const int64_t size = x.dim() == 0 ? 1 : x.size(dim), later_evens = (size - 1) / 2;
-  if (size < 2) return x.clone();
-  const Tensor odds = associative_scan(combine(slice(x, dim, 0, -1, 2), slice(x, dim, 1, size, 2)), dim, combine);
-  const std::vector<Tensor> parts = split(odds, {later_evens, size / 2 - later_evens}, dim);
-  const Tensor evens = combine(parts[0], slice(x, dim, 2, size, 2));
-  return cat({narrow(x, dim, 0, 1), flatten(stack({parts[0], evens}, dim + 1), dim, dim + 1), parts[1]}, dim);
-}
+using kernels::Running;
 
-int64_t scanned_dim(const char* call, const Tensor& x, int64_t dim) {
+/// The first input has the elements, and the first output the results, as `dtype`. One more of either is the kernel's
+/// `extra`.
+struct ScanOp : Op {
+  ScanOp(Running running, std::size_t dim, DType dtype, bool from_end = false)
+      : running(running), dim(dim), dtype(dtype), from_end(from_end) {}
+  Running running;
+  std::size_t dim;
+  DType dtype;
+  bool from_end;
+
+  Attributes attributes() const override { return {{"dim", dim}, {"from_end", from_end}, {"dtype", dtype}}; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+  Specs infer(Inputs in) const override { return {{impl(in[0]).layout.packed(), dtype}}; }
+
+  Axes axes(Inputs in, Outputs out) const override {
+    return Axes::aligned(in[0].shape(), in, out, [&](std::size_t d) { return d != dim; });
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const auto directed = [&](const Tensor& tensor) {
+      const int64_t length = tensor.shape()[dim];
+      return from_end ? buffer_of(tensor).slice(dim, length - 1, length, -1) : buffer_of(tensor);
+    };
+    kernels::PrefixScan scan{running, dim, directed(in[0]), directed(out[0])};
+    if (in.size() + out.size() > 2) scan.extra = directed(in.size() > 1 ? in[1] : out[1]);
+    kernels::dispatch(stream, [&](auto& on) { prefix_scan(on, scan); });
+  }
+
+ protected:
+  Tensor all_but_first(const Tensor& x) const { return slice(x, static_cast<int64_t>(dim), 1); }
+  Tensor all_but_last(const Tensor& x) const { return slice(x, static_cast<int64_t>(dim), 0, -1); }
+};
+
+struct CumSum final : ScanOp {
+  CumSum(std::size_t dim, DType dtype, bool from_end) : ScanOp(Running::sum, dim, dtype, from_end) {}
+
+  std::string_view kind() const override { return "cumsum"; }
+  Attributes attributes() const override { return {{"dim", dim}, {"from_end", from_end}}; }
+  Tensors backward(const Backward& pass) const override {
+    return {apply(CumSum(dim, dtype, !from_end), {pass.grad()})};
+  }
+};
+
+/// h[i] = x[i] + factors[i - 1] * h[i - 1] or, from the end, x[i] + factors[i] * h[i + 1]. It is f64, since a product
+/// of many factors may be out of their range.
+struct LinearRecurrence final : ScanOp {
+  LinearRecurrence(std::size_t dim, bool from_end) : ScanOp(Running::linear, dim, f64, from_end) {}
+
+  std::string_view kind() const override { return "linear_recurrence"; }
+  Saves saves(const Needs& needs) const override { return {.inputs = 0b10, .outputs = needs[1] ? 1U : 0U}; }
+
+  Tensors backward(const Backward& pass) const override {
+    const Tensor factors = pass.input(1);
+    const Tensor back = apply(LinearRecurrence(dim, !from_end), {pass.grad(), factors.to(f64)});
+    if (!pass.needs(1)) return {back.to(factors.dtype()), {}};
+    const Tensor h = pass.output();
+    return {back.to(factors.dtype()),
+            (all_but_first(from_end ? h : back) * all_but_last(from_end ? back : h)).to(factors.dtype())};
+  }
+};
+
+/// Its gradient never divides, so zeros are safe at any order.
+struct CumProd final : ScanOp {
+  CumProd(std::size_t dim, DType dtype) : ScanOp(Running::product, dim, dtype) {}
+
+  std::string_view kind() const override { return "cumprod"; }
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = 1, .outputs = 1}; }
+
+  Tensors backward(const Backward& pass) const override {
+    static const Formula link("cumprod_backward", Result::floating, [](Expr before, Expr after) {
+      return where(logical_and(before == 0, abs(after) == kInfinity), 0, before * after);
+    });
+    const Tensor x = pass.input(0);
+    if (x.numel() == 0) return {pass.grad()};
+    Shape starts(x.shape().size(), 0);
+    starts[dim] = 1;
+    const Tensor before = embed(all_but_last(pass.output()), x.shape(), starts, Shape(starts.size(), 1), 1);
+    const Tensor after = apply(LinearRecurrence(dim, true), {pass.grad(), all_but_first(x)});
+    return {link.with(before, after).as(dtype).run()};
+  }
+};
+
+struct LogCumSumExp final : ScanOp {
+  LogCumSumExp(std::size_t dim, DType dtype) : ScanOp(Running::log_sum_exp, dim, dtype) {}
+
+  std::string_view kind() const override { return "logcumsumexp"; }
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = 1, .outputs = 1}; }
+
+  Tensors backward(const Backward& pass) const override {
+    // As in logaddexp, equal infinities share alike.
+    static const Formula share("logcumsumexp_backward", Result::floating, [](Expr part, Expr whole, Expr g) {
+      return chain(g, where(logical_and(part == whole, abs(part) == kInfinity), 0.5, exp(part - whole)));
+    });
+    const Tensor x = pass.input(0), y = pass.output();
+    if (x.numel() == 0) return {pass.grad().to(x.dtype())};
+    const Tensor after = apply(LinearRecurrence(dim, true), {pass.grad(), share(all_but_last(y), all_but_first(y), 1)});
+    return {share.with(x, y, after).as(x.dtype()).run()};
+  }
+};
+
+/// Outputs: the extremes, and their positions.
+struct RunningExtreme final : ScanOp {
+  using ScanOp::ScanOp;
+
+  const char* call() const { return running == Running::max ? "cummax" : "cummin"; }
+  std::string_view kind() const override { return "running_extreme"; }
+  std::string_view name() const override { return call(); }
+  Attributes attributes() const override { return {{"dim", dim}, {"largest", running == Running::max}}; }
+  Saves saves(const Needs& /*needs*/) const override { return {.outputs = 0b10}; }
+
+  Specs infer(Inputs in) const override {
+    const Layout layout = impl(in[0]).layout.packed();
+    return {{layout, dtype}, {layout, i64}};
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    return {Along{call(), dim, pass.output(1)}.sum(pass.input_port().shape, pass.grad())};
+  }
+};
+
+/// Of each line along the last dim.
+struct TruePositions final : ScanOp {
+  TruePositions(const char* call, int64_t size) : ScanOp(Running::count, 0, i64), call(call), size(size) {}
+  const char* call;
+  int64_t size;
+
+  std::string_view kind() const override { return "true_positions"; }
+  std::string_view name() const override { return call; }
+  Attributes attributes() const override { return {{"size", size}}; }
+  Axes axes(Inputs in, Outputs out) const override { return Axes::leading(in[0].dim() - 1, in, out); }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  Specs infer(Inputs in) const override {
+    Shape shape = in[0].shape();
+    shape.back() = size;
+    return {{Layout::row_major(shape), i64}};
+  }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    const kernels::PrefixScan scan{running, in[0].shape().size() - 1, buffer_of(in[0]), buffer_of(out[0])};
+    kernels::fill(stream, kernels::Source::of(0), scan.out);
+    kernels::dispatch(stream, [&](auto& on) { prefix_scan(on, scan); });
+  }
+};
+
+std::size_t scanned_dim(const char* call, const Tensor& x, int64_t dim) {
   check_defined(call, x);
-  return static_cast<int64_t>(wrap_dim(call, dim, x.dim()));
+  return wrap_dim(call, dim, x.dim());
 }
 
-/// The product of a later stretch may overflow on its own. An earlier zero must still win, as it would in a loop.
-Tensor running_product(const Operand& earlier, const Operand& later) {
-  static const Formula formula("cumprod", Result::promoted, [](Expr a, Expr b) {
-    return where(logical_and(a == 0, abs(b) == kInfinity), 0, a * b);
-  });
-  return formula(earlier, later);
+/// Applies `scan` to `x`, which may be 0-d.
+Tensor scanned(const OpPointer& scan, const Tensor& x) {
+  if (x.dim() == 0) return squeeze(scanned(scan, unsqueeze(x, 0)));
+  return apply_all(scan, {&x, 1})[0];
 }
 
-Sorted running_extreme(const char* call, const Tensor& x, int64_t dim,
-                       Tensor (*better)(const Operand&, const Operand&)) {
-  static const Formula record("cummax", Result::promoted, [](Expr value, Expr best, Expr position) {
-    return where(logical_or(value == best, value != value), position, 0);
-  });
-  const int64_t at = scanned_dim(call, x, dim);
-  const Tensor values = x.detach();
-  const Argument position = x.dim() == 0 ? Argument(0) : Argument::position(x.shape(), at);
-  const Tensor records = record.bind({values, associative_scan(values, at, better), position}, call)
-                             .computed_in(is_floating(x.dtype()) ? f64 : i64)
-                             .as(i64)
-                             .run();
-  const Tensor indices = associative_scan(records, at, maximum);
-  return {x.dim() == 0 ? x.clone() : gather(x, at, indices), indices};
+Sorted running_extreme(const char* call, Running running, const Tensor& x, int64_t dim) {
+  const std::size_t at = scanned_dim(call, x, dim);
+  if (x.dim() == 0) return {x.clone(), zeros({}, {i64, x.device()})};
+  const Tensors found = apply_all(std::make_shared<const RunningExtreme>(running, at, x.dtype()), {&x, 1});
+  return {found[0], found[1]};
 }
 
 }  // namespace
 
+Tensor true_positions(const char* call, const Tensor& mask, int64_t size) {
+  return apply(TruePositions(call, size), {flatten(mask)});
+}
+
+Tensor cumsum(const Tensor& x, int64_t dim) {
+  const std::size_t at = scanned_dim("cumsum", x, dim);
+  return scanned(std::make_shared<const CumSum>(at, is_floating(x.dtype()) ? x.dtype() : i64, false), x);
+}
+
 Tensor cumprod(const Tensor& x, int64_t dim) {
-  const int64_t at = scanned_dim("cumprod", x, dim);
-  if (!is_floating(x.dtype())) return associative_scan(x.to(i64), at, mul);
-  return associative_scan(x.to(f64), at, running_product).to(x.dtype());
+  const std::size_t at = scanned_dim("cumprod", x, dim);
+  return scanned(std::make_shared<const CumProd>(at, is_floating(x.dtype()) ? x.dtype() : i64), x);
 }
 
 Tensor logcumsumexp(const Tensor& x, int64_t dim) {
-  const int64_t at = scanned_dim("logcumsumexp", x, dim);
-  // The gradient is made of differences between partial results, which f32 would round away for a large x.
-  return associative_scan(x.to(f64), at, logaddexp).to(is_floating(x.dtype()) ? x.dtype() : f32);
+  const std::size_t at = scanned_dim("logcumsumexp", x, dim);
+  const Tensor terms = is_floating(x.dtype()) ? x : x.to(f32);
+  // The gradient is made of differences between results, which f32 would round away for a large x.
+  const DType dtype = x.requires_grad() || is_wrapped(x) ? f64 : terms.dtype();
+  return scanned(std::make_shared<const LogCumSumExp>(at, dtype), terms).to(terms.dtype());
 }
 
-Sorted cummax(const Tensor& x, int64_t dim) { return running_extreme("cummax", x, dim, maximum); }
-Sorted cummin(const Tensor& x, int64_t dim) { return running_extreme("cummin", x, dim, minimum); }
+Sorted cummax(const Tensor& x, int64_t dim) { return running_extreme("cummax", Running::max, x, dim); }
+Sorted cummin(const Tensor& x, int64_t dim) { return running_extreme("cummin", Running::min, x, dim); }
 
 Tensor diff(const Tensor& x, int64_t n, int64_t dim, const Tensor& prepend, const Tensor& append) {
   const std::size_t at = existing_dim("diff", x, dim);

@@ -4,33 +4,60 @@
 #include <ferry/searching.h>
 #include <ferry/sorting.h>
 
-#include <bit>
-
+#include "engine/dispatch/axes.h"
 #include "engine/formula/formula.h"
 #include "engine/ops/gather_scatter.h"
 #include "engine/ops/internal.h"
 #include "engine/ops/masks.h"
+#include "kernels/ops/index.h"
 
 namespace ferry {
 namespace {
 
-/// How many entries of each row of `sorted` come before each value. It is found one bit at a time, the highest first.
-Tensor count_before(const char* call, const Tensor& sorted, const Operand& values, const Shape& shape, bool right) {
-  static const Formula below("searchsorted", Result::boolean,
-                             [](Expr entry, Expr value) { return logical_or(entry < value, value != value); });
-  static const Formula not_above("searchsorted", Result::boolean,
-                                 [](Expr entry, Expr value) { return logical_or(entry <= value, value != value); });
-  static const Formula probe("searchsorted", Result::promoted,
-                             [](Expr count, Expr bit, Expr size) { return minimum(count + bit, size) - 1; });
-  static const Formula advance("searchsorted", Result::promoted,
-                               [](Expr count, Expr probed, Expr before) { return where(before, probed + 1, count); });
-  const int64_t size = sorted.size(-1);
-  Tensor count = zeros(shape, {i64, sorted.device()});
-  for (auto bit = static_cast<int64_t>(std::bit_floor<std::uint64_t>(size)); bit > 0; bit /= 2) {
-    const Along probed{call, shape.size() - 1, probe(count, bit, size)};
-    count = advance(count, probed.index, (right ? not_above : below)(probed.gather(sorted), values));
+/// Inputs: sorted rows and the values to look up in each, which are dense, of one dtype, and agree in the leading dims.
+struct CountBefore final : Op {
+  CountBefore(const char* call, bool or_equal) : call(call), or_equal(or_equal) {}
+  const char* call;
+  bool or_equal;
+
+  std::string_view kind() const override { return "count_before"; }
+  std::string_view name() const override { return call; }
+  Attributes attributes() const override { return {{"or_equal", or_equal}}; }
+  OpClass op_class() const override { return OpClass::movement; }
+  Specs infer(Inputs in) const override { return {{Layout::row_major(in[1].shape()), i64}}; }
+  Tensors backward(const Backward& /*pass*/) const override { return {}; }
+
+  Axes axes(Inputs in, Outputs out) const override {
+    Axes axes = Axes::aligned(in[1].shape(), in, out, [](std::size_t) { return true; });
+    axes.inputs[0].back() = Axes::kWhole;
+    return axes;
   }
-  return count;
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    if (out[0].numel() == 0) return;
+    const auto rows_of = [rows = in[1].numel() / in[1].size(-1)](const Tensor& x) {
+      return kernels::dense_buffer(buffer_of(x).data, x.dtype(), {rows, x.size(-1)});
+    };
+    const kernels::Searching searching{rows_of(in[0]), rows_of(in[1]), buffer_of(out[0]).as<int64_t>(), or_equal};
+    kernels::dispatch(stream, [&](auto& on) { count_before(on, searching); });
+  }
+};
+
+/// How many entries of each row of `sorted` come before each value. They are compared as `<` would compare them.
+Tensor count_before(const char* call, const Tensor& sorted, const Operand& values, bool or_equal) {
+  const auto as_list = [&](Scalar number) {
+    const DType dtype = is_floating(sorted.dtype()) ? sorted.dtype() : number.dtype() == f64 ? f32 : i64;
+    return Formula::identity()
+        .with(number)
+        .computed_in(dtype)
+        .as(dtype)
+        .laid_out(Layout::row_major({1}))
+        .on(sorted.device())
+        .run();
+  };
+  const Tensor list = values.tensor() != nullptr ? *values.tensor() : as_list(values.number());
+  const DType dtype = list.dtype() == sorted.dtype() ? list.dtype() : wide(promote_types(list.dtype(), sorted.dtype()));
+  return apply(CountBefore(call, or_equal), {sorted.to(dtype).contiguous(), list.to(dtype).contiguous()});
 }
 
 Tensor places_in_sequence(const char* call, const Tensor& sequence, const Operand& values,
@@ -54,7 +81,7 @@ Tensor places_in_sequence(const char* call, const Tensor& sequence, const Operan
   }
   const Shape searched = rows.size() == 1 ? Shape{kernels::numel(shape)} : shape;
   const Tensor list = given != nullptr ? reshape(*given, searched) : Tensor();
-  const Tensor places = count_before(call, sorted, given != nullptr ? Operand(list) : values, searched, options.right);
+  const Tensor places = count_before(call, sorted, given != nullptr ? Operand(list) : values, options.right);
   return reshape(places, shape).to(options.out_int32 ? i32 : i64);
 }
 
@@ -68,28 +95,34 @@ Tensor order_of_rows(const Tensor& rows) {
 }
 
 UniqueResult distinct_entries(const char* call, const Tensor& x, const UniqueOptions& options, bool sorts) {
+  static const Formula run_length("unique", Result::promoted, [](Expr first, Expr next, Expr run, Expr runs, Expr end) {
+    return where(run < runs, where(run + 1 < runs, next, end) - first, 0);
+  });
   check_defined(call, x);
   const std::size_t dim = options.dim ? wrap_dim(call, *options.dim, x.dim()) : 0;
   const Tensor entries = options.dim && x.dim() > 0 ? x : flatten(x);
   const int64_t length = entries.shape()[dim];
   Tensor rows = flatten(unsqueeze(move_dim(entries.detach(), dim, 0), -1), 1);
-  const Tensor order = sorts ? order_of_rows(rows) : arange(length, {i64, x.device()});
+  const Tensor order = sorts ? order_of_rows(rows) : Tensor();
   if (sorts) rows = index_select(rows, 0, order);
 
-  const Tensor changes = any(slice(rows, 0, 1) != slice(rows, 0, 0, -1), 1);
+  const Tensor differs = slice(rows, 0, 1) != slice(rows, 0, 0, -1);
+  const Tensor changes = rows.size(1) == 1 ? squeeze(differs, 1) : any(differs, 1);
   const Tensor starts = length == 0 ? changes : pad(changes, {1, 0}, true), count = sum(starts);
   const int64_t size = size_or_count(call, options.size, count, "give the number of values as {.size = n}");
-  const Tensor positions = true_positions(call, starts, size);
+  const Tensor bounds = true_positions(call, starts, size + 1), firsts = narrow(bounds, 0, 0, size);
   UniqueResult result{
-      .values = select_or_fill(call, entries, dim, length == 0 ? positions : index_select(order, 0, positions), count,
-                               options.fill_value),
+      .values = select_or_fill(call, entries, dim, sorts && length > 0 ? index_select(order, 0, firsts) : firsts,
+                               options.size ? count : Tensor(), options.fill_value),
       .inverse = {},
       .counts = {}};
-  if (!options.return_inverse && !options.return_counts) return result;
-  const Tensor runs = cumsum(starts, 0) - 1;
-  if (options.return_inverse)
-    result.inverse = reshape(Along{call, 0, order}.sum({length}, runs), options.dim ? Shape{length} : x.shape());
-  if (options.return_counts) result.counts = narrow(bincount(minimum(runs, size), {}, 0, size + 1), 0, 0, size);
+  if (options.return_inverse) {
+    const Tensor runs = cumsum(starts, 0) - 1;
+    result.inverse =
+        reshape(sorts ? Along{call, 0, order}.sum({length}, runs) : runs, options.dim ? Shape{length} : x.shape());
+  }
+  if (options.return_counts)
+    result.counts = run_length(firsts, slice(bounds, 0, 1), Argument::index({size}), count, length);
   return result;
 }
 
@@ -115,7 +148,7 @@ Tensor isin(const Operand& elements, const Operand& test_elements, bool invert) 
   if (sought == nullptr) return any(elements == test_elements);
   if (among->numel() == 0) return zeros_like(*sought, {boolean});
   const Tensor sorted = sort(flatten(among->detach())).values, list = flatten(sought->detach());
-  const Tensor nearest = minimum(count_before("isin", sorted, list, list.shape(), false), sorted.numel() - 1);
+  const Tensor nearest = minimum(count_before("isin", sorted, list, false), sorted.numel() - 1);
   return reshape(index_select(sorted, 0, nearest) == list, sought->shape());
 }
 

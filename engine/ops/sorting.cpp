@@ -1,9 +1,8 @@
 // sort, topk and multinomial, over one argsort. Sorted values are a gather; sampling is a top-k or a binary search.
 #include <ferry/autograd.h>
 #include <ferry/create.h>
+#include <ferry/searching.h>
 #include <ferry/sorting.h>
-
-#include <bit>
 
 #include "engine/formula/formula.h"
 #include "engine/ops/in_range.h"
@@ -68,23 +67,14 @@ Tensor draw_distinct(const Tensor& weights, int64_t count, Generator& generator)
   return first_indices("multinomial", keys, count, -1, true);
 }
 
-/// Sampling with replacement, by the inverse CDF: a binary search of the cumulative weights, one index bit at a time.
+/// Sampling with replacement, by the inverse CDF: a binary search of the cumulative weights.
 Tensor draw_any(const Tensor& weights, int64_t count, Generator& generator) {
-  static const Formula probe("multinomial", Result::promoted,
-                             [](Expr passed, Expr bit, Expr last) { return minimum(passed + bit - 1, last); });
-  static const Formula advance("multinomial", Result::promoted, [](Expr passed, Expr bit, Expr total, Expr share) {
-    return where(total <= share, passed + bit, passed);
-  });
   const int64_t last = weights.size(-1) - 1;
   Shape shape = weights.shape();
   shape.back() = count;
   const Tensor totals = cumsum(weights.to(f64), -1);
   const Tensor shares = rand(shape, {f64, weights.device()}, generator) * narrow(totals, -1, last, 1);
-  Tensor passed = zeros(shape, {i64, weights.device()});
-  for (auto bit = static_cast<int64_t>(std::bit_floor<std::uint64_t>(last)); bit > 0; bit /= 2) {
-    passed = advance.with(passed, bit, gather(totals, -1, probe(passed, bit, last)), shares).as(i64).run();
-  }
-  return minimum(passed, last);
+  return minimum(searchsorted(totals, shares, {.right = true}), last);
 }
 
 }  // namespace

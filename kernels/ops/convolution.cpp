@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "kernels/ops/map.h"
 #include "kernels/ops/matmul.h"
@@ -21,7 +22,18 @@ constexpr int64_t kCpuBandElements = 2 << 20, kGpuBandBytes = 64 << 20;
 
 Strides dense_strides(const Shape& shape, bool channels_last) {
   if (!channels_last) return row_major(shape);
-  return {shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]};
+  Strides strides(shape.size(), 1);
+  int64_t stride = shape[1];
+  for (std::size_t d = shape.size() - 1; d > 1; --d) strides[d] = std::exchange(stride, stride * shape[d]);
+  strides[0] = stride;
+  return strides;
+}
+
+Buffer plane_at(const Buffer& volumes, int64_t depth) {
+  Buffer plane = volumes.slice(2, depth, 1);
+  plane.shape.erase(plane.shape.begin() + 2);
+  plane.strides.erase(plane.strides.begin() + 2);
+  return plane;
 }
 
 bool serves_as(const Buffer& given, const Buffer& wanted) {
@@ -120,7 +132,35 @@ void StagedTensors::deliver() const {
   if (copies_[role]) copy(stream_, buffers_[role], convolution_.tensors[role]);
 }
 
+void convolve_by_planes(Stream& stream, const Convolution& convolution,
+                        const std::function<void(const Convolution&)>& convolve_planes) {
+  const auto& tensors = convolution.tensors;
+  const auto role = convolution.result;
+  const Shape &shape = tensors[role].shape, plane = plane_at(tensors[role], 0).shape;
+  const DType dtype = wide(convolution.dtype());
+  const Scratch of_total(stream, numel(shape) * itemsize(dtype)), of_term(stream, numel(plane) * itemsize(dtype));
+  const Buffer total{of_total.data(), dtype, shape, dense_strides(shape, true)};
+  const Buffer term{of_term.data(), dtype, plane, dense_strides(plane, true)};
+  fill(stream, Source::of(0), total);
+  const Taps::Depth& depth = convolution.taps.depth;
+  Convolution planes = convolution;
+  planes.taps.depth = {};
+  for (int64_t output = 0; output < tensors[y].shape[2]; ++output) {
+    for (int64_t tap = 0; tap < tensors[w].shape[2]; ++tap) {
+      const std::array at{output * depth.stride - depth.padding + tap * depth.dilation, tap, output};  // by role
+      if (at[x] < 0 || at[x] >= tensors[x].shape[2]) continue;
+      for (const auto each : {x, w, y}) planes.tensors[each] = each == role ? term : plane_at(tensors[each], at[each]);
+      convolve_planes(planes);
+      add_into(stream, term, plane_at(total, at[role]));
+    }
+  }
+  copy(stream, total, tensors[role]);
+}
+
 void convolve_by_im2col(Stream& stream, const Convolution& convolution) {
+  if (convolution.is_of_volumes())
+    return convolve_by_planes(stream, convolution,
+                              [&](const Convolution& planes) { convolve_by_im2col(stream, planes); });
   const bool on_gpu = stream.backend().is_cuda(),
              stays_half = on_gpu && convolution.result == w && convolution.widens();
   const DType dtype = stays_half ? convolution.dtype() : wide(convolution.dtype());

@@ -1,9 +1,10 @@
-// A 2-d convolution ties three tensors together: the sum of y * conv(x, w) is linear in each. Its derivative by any one
+// A convolution ties three tensors together: the sum of y * conv(x, w) is linear in each. Its derivative by any one
 // of them is a bilinear map of the other two: the convolution itself, its data gradient and its weight gradient.
 #pragma once
 
 #include <array>
 #include <compare>
+#include <functional>
 #include <optional>
 
 #include "kernels/runtime/backend.h"
@@ -19,11 +20,19 @@ struct Taps {
   Sides stride, padding, dilation;
   int64_t groups;
 
+  /// Of a volume.
+  struct Depth {
+    int64_t stride = 1, padding = 0, dilation = 1;
+
+    auto operator<=>(const Depth&) const = default;
+  } depth = {};
+
   auto operator<=>(const Taps&) const = default;
 };
 
 struct Convolution {
   /// x is [batch, in, height, width], w [out, in / groups, height, width] and y [batch, out, height, width].
+  /// Volumes have a depth before the height.
   enum Role { x, w, y };
 
   std::array<Buffer, 3> tensors;  // by role; in any layout; no size is zero
@@ -37,6 +46,8 @@ struct Convolution {
 
   /// Whether it writes f32 from half tensors, as a rank does for its term of a sum.
   bool widens() const { return tensors[result].dtype != dtype(); }
+
+  bool is_of_volumes() const { return tensors[x].shape.size() == 5; }
 };
 
 /// By cuDNN if it takes the problem, else as `convolve_by_im2col`.
@@ -45,6 +56,10 @@ void convolve(CudaStream& stream, const Convolution& convolution);
 
 /// Takes every problem on every device, and repeats to the bit.
 void convolve_by_im2col(Stream& stream, const Convolution& convolution);
+
+/// A convolution of volumes, as the sum of one of planes for each tap and each output in depth.
+void convolve_by_planes(Stream& stream, const Convolution& convolution,
+                        const std::function<void(const Convolution&)>& convolve_planes);
 
 /// A convolution's tensors as a kernel needs them: dense, aligned, and in one dtype and layout. Others are copied.
 /// A wide result stays wide.

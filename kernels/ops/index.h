@@ -1,4 +1,4 @@
-// Kernels that follow indices along one dim, and the running sum along one.
+// Kernels that follow indices along one dim, and the search that finds them.
 #pragma once
 
 #include <cstddef>
@@ -45,9 +45,16 @@ void scatter(CudaStream& stream, const Indexing& indexing);
 void scatter_reduce(CpuStream& stream, const Indexing& indexing, scalar::ReduceOp reduce, bool ordered);
 void scatter_reduce(CudaStream& stream, const Indexing& indexing, scalar::ReduceOp reduce, bool ordered);
 
-/// The running sum along `dim`, accumulated wide. Both buffers have one dtype and any layout.
-void cumsum(CpuStream& stream, const Buffer& in, const Buffer& out, std::size_t dim);
-void cumsum(CudaStream& stream, const Buffer& in, const Buffer& out, std::size_t dim);
+/// Both buffers are dense [rows, columns] of one dtype. Each row of `values` is looked up in that row of `sorted`.
+struct Searching {
+  Buffer sorted, values;
+  int64_t* counts;  // one for each value
+  bool or_equal;
+};
+
+/// How many entries are below each value, or else not above it. All are below NaN.
+void count_before(CpuStream& stream, const Searching& searching);
+void count_before(CudaStream& stream, const Searching& searching);
 
 /// The one wording of a bad index. The CPU throws it at once, a GPU at its next synchronisation.
 [[noreturn]] void fail_bad_index(const char* call, int64_t index, int64_t size, const char* note = "");

@@ -2,6 +2,8 @@
 // results repeat to the bit. No buffer is empty.
 #pragma once
 
+#include <array>
+
 #include "kernels/ops/window.h"
 #include "kernels/runtime/backend.h"
 #include "kernels/runtime/buffer.h"
@@ -11,6 +13,12 @@ namespace ferry::kernels {
 using scalar::Axis;
 using scalar::Planes;
 using scalar::Window;
+
+inline const char* name_of(Window window) {
+  return std::array{"sliding", "adaptive",           "nearest",          "linear", "nearest_exact",
+                    "cubic",   "antialiased_linear", "antialiased_cubic"}
+      .at(static_cast<std::size_t>(window));
+}
 
 struct Pooling {
   Window window;

@@ -1,4 +1,4 @@
-// Convolutions over 1, 2 or 3 dims, by way of the engine's over 2.
+// Convolutions over 1, 2 or 3 dims, by way of the engine's over 2 or 3.
 #pragma once
 
 #include <ferry/tensor.h>

@@ -1,9 +1,7 @@
-// The forward algorithm of Graves et al., "Connectionist Temporal Classification" (2006), in log space.
-// 1. A target's states are its labels, with a blank before, between and after them.
-// 2. At each step a path stays in its state, moves to the next, or skips a blank between two labels that differ.
-//    `alpha` is the log-probability of all paths that have reached each state.
-// 3. The loss is that of the paths that end in the last label or the last blank.
-// The tape's backward through the steps is the backward half of the algorithm.
+// Connectionist temporal classification: checks the arguments, and lists each target's states, which are its labels
+// with a blank before, between and after them. The engine sums the paths through those.
+#include "engine/ops/ctc.h"
+
 #include <ferry/create.h>
 #include <ferry/losses.h>
 
@@ -37,29 +35,6 @@ Tensor padded_targets(const Tensor& targets, const Tensor& lengths, int64_t step
   return where(within, gather(expand(targets, {index.size(0), targets.numel()}), 1, index), blank);
 }
 
-/// `alpha` after each sample's last step. `emissions` is [steps, batch, states].
-Tensor ctc_forward(const Tensor& emissions, const Tensor& may_skip, const Tensor& input_lengths) {
-  static const Formula advance(
-      kCtc, Result::floating, [](Expr stay, Expr move, Expr before, Expr skips, Expr emission, Expr running) {
-        const Expr skip = where(skips, before, -kInfinity), largest = maximum(stay, maximum(move, skip));
-        const Expr peak = where(largest == -kInfinity, 0, largest);
-        const Expr total = exp(stay - peak) + exp(move - peak) + exp(skip - peak);
-        return where(running, where(total == 0, -kInfinity, log(total) + peak + emission), stay);
-      });
-  const int64_t steps = emissions.size(0), states = emissions.size(2);
-  const Tensor running = reshape(arange(steps, {i64, emissions.device()}), {steps, 1, 1}) < input_lengths;
-  // Before the first step, every path is in the first blank.
-  Tensor alpha =
-      pad(zeros({emissions.size(1), 1}, {emissions.dtype(), emissions.device()}), {0, states - 1}, -kInfinity);
-  int64_t step = 0;
-  for (const Tensor& emission : unbind(emissions)) {
-    const Tensor shifted = pad(alpha, {2, 0}, -kInfinity);
-    alpha = advance(alpha, narrow(shifted, 1, 1, states), narrow(shifted, 1, 0, states), may_skip, emission,
-                    running[step++]);
-  }
-  return alpha;
-}
-
 }  // namespace
 
 Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, const Tensor& input_lengths,
@@ -85,10 +60,8 @@ Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, const Tensor& in
   const Tensor states = embed(labels, {batch, count}, {0, 1}, {1, 2}, blank);
   const Tensor may_skip = states != narrow(pad(states, {2, 0}, blank), 1, 0, count);
   const Tensor scores = reshape(log_probs, {steps, batch, classes}).to(wide(log_probs.dtype()));
-  const Tensor alpha = ctc_forward(gather(scores, 2, expand(states, {steps, batch, count})), may_skip, durations);
-
-  const Tensor is_final = floor_divide(arange(1, count + 1, 1, {i64, alpha.device()}), 2) == lengths;
-  Tensor losses = -logsumexp(where(is_final, alpha, -kInfinity), 1);
+  const Tensor emissions = gather(scores, 2, expand(states, {steps, batch, count}));
+  Tensor losses = -ctc_log_likelihood(emissions, may_skip, durations, lengths);
   if (options.zero_infinity) losses = where(losses == kInfinity, 0, losses);
   switch (options.reduction) {
     case Reduction::mean: losses = mean(losses / maximum(squeeze(lengths, 1), 1)); break;

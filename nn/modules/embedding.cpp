@@ -1,10 +1,13 @@
 // Embeddings, and bags of them.
+#include <ferry/create.h>
 #include <ferry/indexing.h>
 #include <ferry/layers.h>
+#include <ferry/searching.h>
 
 #include "engine/formula/formula.h"
 #include "engine/ops/in_range.h"
 #include "engine/ops/internal.h"
+#include "engine/ops/weighted_gather.h"
 #include "nn/modules/segments.h"
 
 namespace ferry {
@@ -30,6 +33,16 @@ void limit_row_norms(const char* call, const Tensor& weight, const Tensor& ids, 
   weight.index_copy_(0, ids, limited.with(rows, lengths, max_norm).as(weight.dtype()).run());
 }
 
+/// Checks the arguments, limits the norms if asked to, and gives the padding row, or 0 if there is none.
+int64_t prepare_table(const char* call, const Tensor& list, const Tensor& weight, const EmbeddingOptions& options) {
+  if (weight.dim() != 2) {
+    fail(call, "the weight has shape ", weight.shape(), " and must be [count, width]; the ids come first");
+  }
+  const int64_t padding = options.padding_idx ? padding_row(call, *options.padding_idx, weight.size(0)) : 0;
+  if (options.max_norm) limit_row_norms(call, weight, list, *options.max_norm, options.norm_type);
+  return padding;
+}
+
 /// The rows for all of `ids`, as [ids, width].
 Tensor look_up_rows(const char* call, const Tensor& ids, const Tensor& weight, const EmbeddingOptions& options) {
   // Its value is `fixed`, even an infinite one, and its slope in `row` is 1 / `times`.
@@ -37,17 +50,13 @@ Tensor look_up_rows(const char* call, const Tensor& ids, const Tensor& weight, c
     return where(row - fixed == 0, fixed + (row - fixed) / times, fixed);
   });
   check_same_device(call, {ids, weight});
-  if (weight.dim() != 2) {
-    fail(call, "the weight has shape ", weight.shape(), " and must be [count, width]; the ids come first");
-  }
-  const int64_t padding = options.padding_idx ? padding_row(call, *options.padding_idx, weight.size(0)) : 0;
   const Tensor list = reshape(ids, {ids.numel()});
-  if (options.max_norm) limit_row_norms(call, weight, list, *options.max_norm, options.norm_type);
+  const int64_t padding = prepare_table(call, list, weight, options);
   Tensor rows = select_rows(call, weight, list);
   if (!is_grad_enabled() || !rows.requires_grad()) return rows;
   if (options.scale_grad_by_freq) {
     const Tensor index = list.to(i64);
-    rows = damped(rows, rows.detach(), unsqueeze(gather(occurrences(index, weight.size(0)), 0, index), 1));
+    rows = damped(rows, rows.detach(), unsqueeze(gather(bincount(index, {}, 0, weight.size(0)), 0, index), 1));
   }
   return options.padding_idx ? where(unsqueeze(list == padding, 1), rows.detach(), rows) : rows;
 }
@@ -72,6 +81,16 @@ Tensor ends_of_bags(const Tensor& ids, const Tensor& offsets, bool include_last_
   return slice(include_last_offset ? bounds : pad(bounds, {0, 1}, count), 0, 1);
 }
 
+/// `counted`, if it is defined, says which rows count. Those that count in no bag go to a spare one at the end.
+Tensor largest_of_bags(const Tensor& rows, const Tensor& ends, const Tensor& counted) {
+  const int64_t bags = ends.numel();
+  Tensor bag = searchsorted(ends, arange(rows.size(0), {i64, rows.device()}), {.right = true});
+  if (counted.defined()) bag = where(counted, bag, bags);
+  const Tensor none = zeros({bags + 1, rows.size(1)}, {rows.dtype(), rows.device()});
+  return narrow(scatter_reduce(none, 0, expand(unsqueeze(bag, 1), rows.shape()), rows, ScatterReduce::amax, false), 0,
+                0, bags);
+}
+
 /// The rows start standard normal, and the padding row at zero.
 Tensor embedding_table(const char* call, int64_t count, int64_t width, std::optional<int64_t> padding_idx) {
   checked_numel(call, {count, width});
@@ -91,6 +110,8 @@ Tensor embedding(const Tensor& ids, const Tensor& weight, const EmbeddingOptions
 
 Tensor embedding_bag(const Tensor& ids, const Tensor& weight, const Tensor& offsets, const Tensor& per_sample_weights,
                      const EmbeddingBagOptions& options) {
+  static const Formula mean_of(kEmbeddingBag, Result::floating,
+                               [](Expr total, Expr count) { return total / maximum(count, 1); });
   check_same_device(kEmbeddingBag, {ids, weight, per_sample_weights.defined() ? per_sample_weights : ids});
   check_floating(kEmbeddingBag, weight);
   if (per_sample_weights.defined() && options.mode != EmbeddingBagMode::sum) {
@@ -101,24 +122,29 @@ Tensor embedding_bag(const Tensor& ids, const Tensor& weight, const Tensor& offs
          "; give one for each id: ", ids.shape());
   }
   const Tensor ends = ends_of_bags(ids, offsets, options.include_last_offset);
-  Tensor rows = look_up_rows(kEmbeddingBag, ids, weight,
-                             {options.padding_idx, options.max_norm, options.norm_type, options.scale_grad_by_freq});
+  const EmbeddingOptions of_rows{options.padding_idx, options.max_norm, options.norm_type, options.scale_grad_by_freq};
+  const Tensor list = flatten(checked_index(kEmbeddingBag, ids));
+  const DType dtype = wide(weight.dtype());
+  // A gradient that is scaled by frequency passes through the rows, which then stand in for the table.
+  const bool by_rows = options.mode == EmbeddingBagMode::max || options.scale_grad_by_freq;
+  const Tensor table = by_rows ? look_up_rows(kEmbeddingBag, list, weight, of_rows) : weight;
+  const int64_t padding =
+      prepare_table(kEmbeddingBag, list, weight, by_rows ? EmbeddingOptions{options.padding_idx} : of_rows);
+  const Tensor counted = options.padding_idx ? list != padding : Tensor();
+  if (options.mode == EmbeddingBagMode::max) return largest_of_bags(table, ends, counted);
 
-  // Ids that count in no bag go to a spare one at the end.
-  const int64_t bags = ends.numel();
-  Tensor bag = segment_of_each(ends, ids.numel());
-  if (options.padding_idx) {
-    bag = where(flatten(ids) == padding_row(kEmbeddingBag, *options.padding_idx, weight.size(0)), bags, bag);
-  }
-  rows = rows.to(wide(weight.dtype()));
-  if (per_sample_weights.defined()) rows = rows * unsqueeze(flatten(per_sample_weights), 1).to(rows.dtype());
-  const Tensor none = zeros({bags + 1, weight.size(1)}, {rows.dtype(), rows.device()});
-  Tensor reduced =
-      options.mode == EmbeddingBagMode::max
-          ? scatter_reduce(none, 0, expand(unsqueeze(bag, 1), rows.shape()), rows, ScatterReduce::amax, false)
-          : index_add(none, 0, bag, rows);
-  if (options.mode == EmbeddingBagMode::mean) reduced = reduced / unsqueeze(maximum(occurrences(bag, bags + 1), 1), 1);
-  return narrow(reduced, 0, 0, bags).to(weight.dtype());
+  Tensor shares =
+      per_sample_weights.defined() ? flatten(per_sample_weights).to(dtype) : ones({}, {dtype, ids.device()});
+  if (counted.defined()) shares = where(counted, shares, 0);
+  const auto as_taps = [&](const Tensor& x) { return unflatten(expand(x, list.shape()), 0, {1, list.numel(), 1}); };
+  const WeightedTaps bags{kEmbeddingBag, as_taps(by_rows ? arange(list.numel(), {i64, ids.device()}) : list),
+                          as_taps(shares), ends};
+  const auto sums_of = [&](const Tensor& rows, DType as) {
+    return transpose(squeeze(bags.sum(unsqueeze(transpose(rows, 0, 1), 0), as), 0), 0, 1).contiguous();
+  };
+  if (options.mode == EmbeddingBagMode::sum) return sums_of(table, weight.dtype());
+  const Tensor counts = sums_of(expand(ones({}, {dtype, ids.device()}), {table.size(0), 1}), dtype);
+  return mean_of.with(sums_of(table, dtype), counts).as(weight.dtype()).run();
 }
 
 nn::Embedding::Embedding(int64_t count, int64_t width, const EmbeddingOptions& options)

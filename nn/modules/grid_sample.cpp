@@ -1,9 +1,16 @@
 // Spatial transformers: Jaderberg et al., "Spatial Transformer Networks" (2015). Each coordinate of a point names a few
-// pixels along its dim, with weights. Their outer product gives the point's taps, which one gather reads.
+// pixels along its dim, with weights. Their outer product gives the point's taps, which one weighted gather adds up.
 #include <ferry/create.h>
 #include <ferry/resampling.h>
 
-#include "nn/modules/filters.h"
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "engine/formula/formula.h"
+#include "engine/ops/pool.h"
+#include "engine/ops/weighted_gather.h"
+#include "kernels/support/immortal.h"
 #include "nn/modules/spatial.h"
 
 namespace ferry {
@@ -11,55 +18,64 @@ namespace {
 
 constexpr const char* kGridSample = "grid_sample";
 
-/// Brings positions into a dim of `size` pixels, unless the padding is zeros. What is clipped has no gradient.
-Tensor fold_into_image(const Tensor& at, int64_t size, const GridSampleOptions& options) {
-  static const auto clip = [](Expr p, Expr last) { return where(p <= 0, 0, where(p >= last, last, p)); };
-  static const Formula border(kGridSample, Result::floating, clip);
-  static const Formula mirrored(kGridSample, Result::floating, [](Expr p, Expr last, Expr margin) {
-    const Expr span = last + 2 * margin, phase = remainder(p + margin, 2 * span);
-    return where(span == 0, 0, clip(where(phase < span, phase, 2 * span - phase) - margin, last));
-  });
-  if (options.padding_mode == GridPadding::zeros) return at;
-  if (options.padding_mode == GridPadding::border) return border(at, size - 1);
-  return mirrored(at, size - 1, options.align_corners ? 0 : 0.5);
+int64_t taps_of_dim(Interpolation mode) {
+  return mode == Interpolation::nearest ? 1 : mode == Interpolation::bicubic ? 4 : 2;
 }
 
-/// Each is [batch, taps, points].
-struct GridTaps {
-  Tensor pixels, weights;
+/// Brings a position into a dim of `size` pixels, unless the padding is zeros. What is clipped has no gradient.
+Expr fold_into_image(Expr at, Expr size, const GridSampleOptions& options) {
+  const Expr last = size - 1;
+  const auto clip = [&](Expr p) { return where(p <= 0, 0, where(p >= last, last, p)); };
+  if (options.padding_mode == GridPadding::zeros) return at;
+  if (options.padding_mode == GridPadding::border) return clip(at);
+  const double margin = options.align_corners ? 0 : 0.5;
+  const Expr span = last + 2 * margin, phase = remainder(at + margin, 2 * span);
+  return where(span == 0, 0, clip(where(phase < span, phase, 2 * span - phase) - margin));
+}
+
+/// As scalar::cubic_weight, with a derivative.
+Expr cubic_filter(Expr distance) {
+  constexpr double kA = scalar::kCubicSlope;
+  const Expr near = ((kA + 2) * distance - (kA + 3)) * square(distance) + 1;
+  return where(distance < 1, near, kA * (((distance - 5) * distance + 8) * distance - 4));
+}
+
+struct GridTap {
+  Expr pixel, weight;
 };
 
-/// `coordinates` is [batch, 1, points]. A tap outside the image, or at NaN, has the weight 0.
-GridTaps taps_along(const Tensor& coordinates, int64_t size, const GridSampleOptions& options) {
-  static const Formula position(kGridSample, Result::floating,
-                                [](Expr c, Expr span, Expr margin) { return (c + 1) * 0.5 * span - margin; });
-  // Unlike abs, this has a slope where a point lies on a pixel.
-  static const auto gap = [](Expr p, Expr tap) { return where(tap <= p, p - tap, tap - p); };
-  static const Formula linear(kGridSample, Result::floating,
-                              [](Expr p, Expr tap) { return triangle_filter(gap(p, tap)); });
-  static const Formula cubic(kGridSample, Result::floating,
-                             [](Expr p, Expr tap) { return cubic_filter(gap(p, tap), kCubicSlope); });
-  static const Formula inside(kGridSample, Result::floating, [](Expr tap, Expr weight, Expr pixels) {
-    const Expr within = logical_and(tap >= 0, tap < pixels);
-    return Exprs{where(within, tap, 0), where(within, weight, 0)};
-  });
-  const auto masked = [&](const Tensor& taps, const Operand& weights) {
-    const Tensors found = inside.with(taps, weights, size).as({i64, taps.dtype()}).run_all();
-    return GridTaps{found[0], found[1]};
-  };
-  const auto around = [](const Tensor& p, int64_t radius) {
-    return floor(p.detach()) + unsqueeze(arange(1 - radius, radius + 1, 1, {p.dtype(), p.device()}), 1);
-  };
+/// Tap `number` of a coordinate. One outside the image, or at NaN, has the weight 0.
+GridTap tap_along(Expr coordinate, Expr number, Expr size, const GridSampleOptions& options) {
+  const Expr unfolded =
+      options.align_corners ? (coordinate + 1) * 0.5 * (size - 1) : (coordinate + 1) * 0.5 * size - 0.5;
+  const bool is_cubic = options.mode == Interpolation::bicubic;  // as in PyTorch, that pads each tap and not the point
+  const Expr at = is_cubic ? unfolded : fold_into_image(unfolded, size, options);
+  const Expr tap = floor(at) + number - (is_cubic ? 1 : 0);
+  const Expr gap = where(tap <= at, at - tap, tap - at);  // unlike abs, it has a slope where a point lies on a pixel
+  const auto [pixel, weight] = options.mode == Interpolation::nearest ? GridTap{round(at), 1}
+                               : is_cubic ? GridTap{fold_into_image(tap, size, options), cubic_filter(gap)}
+                                          : GridTap{tap, 1 - gap};
+  const Expr within = logical_and(pixel >= 0, pixel < size);
+  return {where(within, pixel, 0), where(within, weight, 0)};
+}
 
-  const Tensor at = options.align_corners ? position(coordinates, size - 1, 0) : position(coordinates, size, 0.5);
-  if (options.mode == Interpolation::bicubic) {  // as in PyTorch, it pads each tap and not the point
-    const Tensor taps = around(at, 2);
-    return masked(fold_into_image(taps, size, options), cubic(at, taps));
-  }
-  const Tensor folded = fold_into_image(at, size, options);
-  if (options.mode == Interpolation::nearest) return masked(round(folded.detach()), 1);
-  const Tensor taps = around(folded, 1);
-  return masked(taps, linear(folded, taps));
+/// From a coordinate, a tap's number and a size for each dim, to the tap's row-major pixel and its weight.
+const Formula& taps_formula(int64_t dims, const GridSampleOptions& options) {
+  static auto& mutex = immortal<std::mutex>();
+  static auto& known = immortal<std::map<std::tuple<int64_t, Interpolation, GridPadding, bool>, Formula>>();
+  const auto math = [&](const Exprs& in) {
+    GridTap all = tap_along(in[0], in[1], in[2], options);
+    for (std::size_t i = 3; i < in.size(); i += 3) {
+      const GridTap next = tap_along(in[i], in[i + 1], in[i + 2], options);
+      all = {all.pixel * in[i + 2] + next.pixel, all.weight * next.weight};
+    }
+    return Exprs{all.pixel, all.weight};
+  };
+  const std::lock_guard lock(mutex);
+  return known
+      .try_emplace({dims, options.mode, options.padding_mode, options.align_corners}, kGridSample, Result::floating,
+                   3 * dims, math)
+      .first->second;
 }
 
 void check_grid(const Tensor& x, const Tensor& grid, Interpolation mode) {
@@ -85,21 +101,30 @@ void check_grid(const Tensor& x, const Tensor& grid, Interpolation mode) {
 Tensor grid_sample(const Tensor& x, const Tensor& grid, const GridSampleOptions& options) {
   check_grid(x, grid, options.mode);
   const int64_t dims = x.dim() - 2;
-  const Tensor points = flatten(grid, 1, -2).to(wide(promote_types(x.dtype(), grid.dtype())));
-  const auto along = [&](int64_t d) {  // a point's first coordinate is for the last dim
-    return taps_along(unsqueeze(select(points, 2, dims - 1 - d), 1), x.size(2 + d), options);
-  };
-  GridTaps taps = along(0);
-  for (int64_t d = 1; d < dims; ++d) {
-    const GridTaps next = along(d);
-    taps = {flatten(unsqueeze(taps.pixels, 2) * x.size(2 + d) + unsqueeze(next.pixels, 1), 1, 2),
-            flatten(unsqueeze(taps.weights, 2) * unsqueeze(next.weights, 1), 1, 2)};
+  const DType dtype = wide(promote_types(x.dtype(), grid.dtype()));
+  const Tensor table = flatten(wide(x.dtype()) == dtype ? x : x.to(dtype), 2);
+  const Tensor points = flatten(options.mode == Interpolation::nearest ? grid.detach() : grid, 1, -2).to(dtype);
+  Shape taps(dims + 2, taps_of_dim(options.mode)), spaced(dims + 3, 1);  // [batch, taps of each dim, points]
+  taps.front() = spaced.front() = x.size(0);
+  taps.back() = spaced[dims + 1] = points.size(1);
+  spaced.back() = dims;
+  const std::vector<Tensor> coordinates = unbind(reshape(points, spaced), -1);
+  Arguments arguments;
+  for (int64_t d = 0; d < dims; ++d) {  // a point's first coordinate is for the last dim
+    arguments.push_back(coordinates[dims - 1 - d]);
+    arguments.push_back(Argument::position(taps, d + 1));
+    arguments.push_back(x.size(2 + d));
   }
-  const Tensor index = expand(unsqueeze(flatten(taps.pixels, 1), 1), {-1, x.size(1), -1});
-  const Tensor values = unflatten(gather(flatten(x, 2), 2, index), 2, {taps.pixels.size(1), points.size(1)});
-  const Tensor y = sum_of_taps(kGridSample, values, unsqueeze(taps.weights, 1), 2);
-  return unflatten(y, 2, Shape(grid.shape().begin() + 1, grid.shape().end() - 1))
-      .to(autocast_dtype() ? wide(x.dtype()) : x.dtype());
+  const bool too_long_for_f32 = table.size(2) > int64_t{1} << 24;
+  const Tensors found = taps_formula(dims, options)
+                            .bind(arguments)
+                            .computed_in(too_long_for_f32 ? f64 : dtype)
+                            .as({i64, dtype})
+                            .laid_out(Layout::row_major(taps))
+                            .run_all();
+  const WeightedTaps all{kGridSample, flatten(found[0], 1, -2), flatten(found[1], 1, -2)};
+  return unflatten(all.sum(table, autocast_dtype() ? wide(x.dtype()) : x.dtype()), 2,
+                   Shape(grid.shape().begin() + 1, grid.shape().end() - 1));
 }
 
 Tensor affine_grid(const Tensor& theta, const Shape& size, bool align_corners) {

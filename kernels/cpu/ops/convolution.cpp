@@ -86,6 +86,8 @@ void fold(CpuStream& /*stream*/, const Patches& patches, const void* matrices, c
 }
 
 void convolve(CpuStream& stream, const Convolution& convolution) {
+  if (convolution.is_of_volumes())
+    return convolve_by_planes(stream, convolution, [&](const Convolution& planes) { convolve(stream, planes); });
   if (!onednn::convolve(stream, convolution)) convolve_by_im2col(stream, convolution);
 }
 

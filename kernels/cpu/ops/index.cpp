@@ -1,6 +1,6 @@
-// gather, the scatters and cumsum. Each treats its tensors as 1-D lines along one dim.
+// The binary search, gather and the scatters. The last two treat their tensors as 1-D lines along one dim.
 // 1. Threads divide the lines. No two lines share an element, so no atomics are needed and results are repeatable.
-// 2. A thread visits each line in order, checking every index or, for cumsum, keeping a wide running total.
+// 2. A thread visits each line in order, checking every index.
 #include "kernels/ops/index.h"
 
 #include <algorithm>
@@ -106,21 +106,18 @@ void scatter_reduce(CpuStream& /*stream*/, const Indexing& indexing, scalar::Red
   }
 }
 
-void cumsum(CpuStream& /*stream*/, const Buffer& in, const Buffer& out, std::size_t dim) {
-  if (numel(in.shape) == 0) return;
-  const int64_t length = in.shape[dim];
-  const Loop lines = make_line_loop(in.shape, dim, {&out, &in});
-  cpu::with_storage(in.dtype, [&]<class T>(T) {
-    using Total = scalar::Total<T>;
-    cpu::parallel_for(lines.count(), cpu::kGrain / length, [&](int64_t begin, int64_t end) {
-      for (int64_t line = begin; line < end; ++line) {
-        T* to = out.as<T>() + lines.offset(0, line);
-        const T* from = in.as<T>() + lines.offset(1, line);
-        Total total = 0;
-        for (int64_t i = 0; i < length; ++i) {
-          total = scalar::add(total, scalar::convert<Total>(from[i * in.strides[dim]]));
-          to[i * out.strides[dim]] = scalar::convert<T>(total);
-        }
+void count_before(CpuStream& /*stream*/, const Searching& searching) {
+  const int64_t entries = searching.sorted.shape[1], of_row = searching.values.shape[1];
+  cpu::with_element(searching.values.dtype, [&]<class T>(T) {
+    cpu::parallel_for(numel(searching.values.shape), cpu::kGrain / 16, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const T* row = searching.sorted.as<T>() + i / of_row * entries;
+        const auto value = scalar::convert<scalar::Wide<T>>(searching.values.as<T>()[i]);
+        const auto is_before = [&](T stored) {
+          const auto entry = scalar::convert<scalar::Wide<T>>(stored);
+          return entry < value || (searching.or_equal && entry == value) || value != value;
+        };
+        searching.counts[i] = std::partition_point(row, row + entries, is_before) - row;
       }
     });
   });

@@ -31,20 +31,21 @@ Taps list_taps(const Axis& axis, bool transposed) {
   Taps taps(transposed ? axis.inputs : axis.outputs);
   for (int output = 0; output < axis.outputs; ++output) {
     const scalar::Span span = axis.sources<Kind, Real>(output);
+    const double normalizer = axis.normalizer<Kind, Real>(output);
     for (int input = span.first; input < span.end; input += span.step) {
-      const double weight = axis.weight<Kind, Real>(output, input);
+      const double weight = axis.weight<Kind, Real>(output, input) * normalizer;
       if (weight != 0) taps[transposed ? input : output].push_back({transposed ? output : input, weight});
     }
   }
   return taps;
 }
 
-template <class Real>
-Taps list_taps(Window window, const Axis& axis, bool transposed) {
-  if (window == Window::sliding) return list_taps<Window::sliding, Real>(axis, transposed);
-  if (window == Window::adaptive) return list_taps<Window::adaptive, Real>(axis, transposed);
-  if (window == Window::nearest) return list_taps<Window::nearest, Real>(axis, transposed);
-  return list_taps<Window::linear, Real>(axis, transposed);
+template <class Real, Window Kind = Window::antialiased_cubic>
+Taps list_taps_of(Window window, const Axis& axis, bool transposed) {
+  if constexpr (Kind != Window::sliding) {
+    if (window != Kind) return list_taps_of<Real, Window{static_cast<int>(Kind) - 1}>(window, axis, transposed);
+  }
+  return list_taps<Kind, Real>(axis, transposed);
 }
 
 /// One pixel that is read for one that is written. Offsets count within the buffer.
@@ -59,8 +60,8 @@ struct Term {
 template <class T, class Add>
 void for_each_term(const Pooling& pooling, bool transposed, Wide<T> empty, const Add& add) {
   const Planes& planes = pooling.planes;
-  const Taps rows = list_taps<Wide<T>>(pooling.window, planes.rows, transposed);
-  const Taps columns = list_taps<Wide<T>>(pooling.window, planes.columns, transposed);
+  const Taps rows = list_taps_of<Wide<T>>(pooling.window, planes.rows, transposed);
+  const Taps columns = list_taps_of<Wide<T>>(pooling.window, planes.columns, transposed);
   const int height = static_cast<int>(rows.size()), width = static_cast<int>(columns.size());
   const int64_t from_height = transposed ? planes.rows.outputs : planes.rows.inputs, inner = planes.inner;
   const int from_width = transposed ? planes.columns.outputs : planes.columns.inputs;

@@ -137,6 +137,10 @@ void fold(CudaStream& stream, const Patches& patches, const void* matrices, cons
 }
 
 void convolve(CudaStream& stream, const Convolution& convolution) {
+  if (convolution.is_of_volumes()) {
+    if (cudnn::convolve(stream, convolution)) return;
+    return convolve_by_planes(stream, convolution, [&](const Convolution& planes) { convolve(stream, planes); });
+  }
   if (const Blocked blocked(convolution); blocked.pays() && blocked.run(stream)) return;
   if (convolve_by_library(stream, convolution)) return;
   cudnn::warn_of_fallback("a convolution runs without cuDNN, which is slower");

@@ -1,5 +1,6 @@
 #include "kernels/ops/index.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -27,31 +28,64 @@ device::ShardReporter shard_reporter(CudaStream& stream, const Indexing& indexin
           .size = indexing.size()};
 }
 
-/// Runs a kernel of device/ops/index.cuh with a thread for each item or, if `by_lines`, for each line along the dim.
-/// The buffers' layouts count in the type `element`, of which the table's take `entry_bytes`.
-void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines,
-                    std::string_view element, std::size_t entry_bytes) {
-  const Buffer &items = indexing.items, &index = indexing.index;
+/// The buffers' layouts count in elements, of which the table's take `entry_bytes`.
+template <int Class>
+device::IndexParams<Class> index_params(CudaStream& stream, const Indexing& indexing, const Loop& loop, bool by_lines,
+                                        std::size_t entry_bytes) {
   const std::size_t dim = indexing.dim;
-  if (numel(items.shape) == 0) return;
+  return {.items = cuda::checked(stream, indexing.items.data),
+          .index = cuda::checked(stream, indexing.index.data),
+          .table = origin_of_table(stream, indexing, entry_bytes),
+          .loop = cuda::loop_nest<Class>(loop),
+          .table_size = indexing.table.shape[dim],
+          .table_stride = indexing.table.strides[dim],
+          .length = by_lines ? indexing.items.shape[dim] : 1,
+          .item_stride = indexing.items.strides[dim],
+          .index_stride = indexing.index.strides[dim],
+          .reporter = shard_reporter(stream, indexing)};
+}
+
+/// Over the items or, if `by_lines`, over their lines along the dim.
+Loop loop_over_items(const Indexing& indexing, bool by_lines) {
   Buffer table = indexing.table;
-  table.strides[dim] = 0;  // the index takes this dim's place
-  const BufferList buffers{&items, &index, &table};
-  const Loop loop = by_lines ? make_line_loop(items.shape, dim, buffers) : make_loop(items.shape, buffers);
-  const auto entry = cuda::instance(name, element, cuda::index_type({&loop}), loop.rank());
-  cuda::with_size_class(buffers.size(), loop.rank(), [&]<int Class>() {
-    cuda::launch(stream, "ops/index.cuh", entry, {.grid = {ceil_div(loop.count(), kThreads)}, .block = {kThreads}},
-                 device::IndexParams<Class>{.items = cuda::checked(stream, items.data),
-                                            .index = cuda::checked(stream, index.data),
-                                            .table = origin_of_table(stream, indexing, entry_bytes),
-                                            .loop = cuda::loop_nest<Class>(loop),
-                                            .table_size = table.shape[dim],
-                                            .table_stride = indexing.table.strides[dim],
-                                            .length = by_lines ? items.shape[dim] : 1,
-                                            .item_stride = items.strides[dim],
-                                            .index_stride = index.strides[dim],
-                                            .reporter = shard_reporter(stream, indexing)});
+  table.strides[indexing.dim] = 0;  // the index takes this dim's place
+  const BufferList buffers{&indexing.items, &indexing.index, &table};
+  const Shape& shape = indexing.items.shape;
+  return by_lines ? make_line_loop(shape, indexing.dim, buffers) : make_loop(shape, buffers);
+}
+
+/// Runs a kernel of device/ops/index.cuh on elements of the type `element`, with a thread for each item or line, or for
+/// `unroll` of them if the kernel takes that.
+void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines,
+                    std::string_view element, std::size_t entry_bytes, std::optional<int> unroll = {}) {
+  if (numel(indexing.items.shape) == 0) return;
+  const Loop loop = loop_over_items(indexing, by_lines);
+  const char* index = cuda::index_type({&loop});
+  const auto entry = unroll ? cuda::instance(name, element, index, loop.rank(), *unroll)
+                            : cuda::instance(name, element, index, loop.rank());
+  cuda::with_size_class(loop.strides.size(), loop.rank(), [&]<int Class>() {
+    cuda::launch(stream, "ops/index.cuh", entry,
+                 {.grid = {ceil_div(loop.count(), kThreads * unroll.value_or(1))}, .block = {kThreads}},
+                 index_params<Class>(stream, indexing, loop, by_lines, entry_bytes));
   });
+}
+
+/// False unless the items are one line that is much longer than a table which fits in shared memory.
+bool try_add_by_blocks(CudaStream& stream, const Indexing& indexing) {
+  constexpr int64_t kMostBytes = 32 << 10, kBlockThreads = 1024, kLeastShare = 8, kMostShare = int64_t{1} << 31;
+  const Buffer& items = indexing.items;
+  const int64_t length = items.shape[indexing.dim], bins = indexing.table.shape[indexing.dim];
+  const bool equal = items.strides[indexing.dim] == 0;
+  const int64_t bytes = bins * static_cast<int64_t>(equal ? sizeof(std::uint32_t) : itemsize(indexing.table.dtype));
+  const GpuDescription& gpu = stream.gpu().description();
+  const int64_t blocks = std::min(length / (kLeastShare * std::max(bins, kBlockThreads)),
+                                  int64_t{gpu.sms} * gpu.threads_per_sm / kBlockThreads);
+  if (numel(items.shape) != length || bytes > kMostBytes || blocks == 0 || length / blocks > kMostShare) return false;
+  cuda::launch(
+      stream, "ops/index.cuh", cuda::instance("scatter_add_by_blocks", items.dtype, equal),
+      {.grid = {blocks}, .block = {kBlockThreads}, .shared_bytes = static_cast<std::size_t>(bytes)},
+      index_params<0>(stream, indexing, loop_over_items(indexing, true), true, itemsize(indexing.table.dtype)));
+  return true;
 }
 
 /// The same job in elements of 16 bytes, if one index serves a whole dense row of them, as in an embedding.
@@ -72,11 +106,12 @@ std::optional<Indexing> in_packs(Indexing indexing) {
 }
 
 /// Runs a kernel that only copies, in packs if it can.
-void launch_copying(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines) {
+void launch_copying(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines,
+                    std::optional<int> unroll = {}) {
   const std::optional<Indexing> packed = in_packs(indexing);
   const DType dtype = indexing.items.dtype;
   launch_indexed(stream, name, packed.value_or(indexing), by_lines, packed ? "uint4" : to_string(dtype),
-                 packed ? 16 : itemsize(dtype));
+                 packed ? 16 : itemsize(dtype), unroll);
 }
 
 /// A scatter with a thread for each item, which writes only if no later item has its index.
@@ -146,10 +181,14 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
 
 }  // namespace
 
-void gather(CudaStream& stream, const Indexing& indexing) { launch_copying(stream, "gather", indexing, false); }
+void gather(CudaStream& stream, const Indexing& indexing) {
+  constexpr int64_t kSmall = 1 << 20;  // such a job waits for latency, so it is spread over the most threads
+  launch_copying(stream, "gather", indexing, false, numel(indexing.items.shape) <= kSmall ? 1 : 4);
+}
 
 void scatter_add(CudaStream& stream, const Indexing& indexing, bool ordered) {
   if (ordered && moves_rows(indexing)) return add_rows(stream, indexing);
+  if (!ordered && try_add_by_blocks(stream, indexing)) return;
   launch_indexed(stream, ordered ? "scatter_add_in_order" : "scatter_add", indexing, ordered,
                  to_string(indexing.items.dtype), itemsize(indexing.table.dtype));
 }
@@ -169,23 +208,16 @@ void scatter_reduce(CudaStream& stream, const Indexing& indexing, ReduceOp reduc
                  itemsize(dtype));
 }
 
-void cumsum(CudaStream& stream, const Buffer& in, const Buffer& out, std::size_t dim) {
-  if (numel(in.shape) == 0) return;
-  const Loop lines = make_line_loop(in.shape, dim, {&out, &in});
-  const int64_t length = in.shape[dim];
-  // Threads share a line unless the lines are short, or are many and lie side by side.
-  const bool shared = length >= 64 && (lines.count() < 4096 || std::abs(in.strides[dim]) == 1);
-  const auto entry = cuda::instance(shared ? "cumsum_by_block" : "cumsum_by_thread", in.dtype, lines.rank());
-  const int64_t blocks = shared ? lines.count() : ceil_div(lines.count(), kThreads);
-  cuda::with_size_class(2, lines.rank(), [&]<int Class>() {
-    cuda::launch(stream, "ops/cumsum.cuh", entry, {.grid = {blocks}, .block = {kThreads}},
-                 device::CumsumParams<Class>{.out = cuda::checked(stream, out.data),
-                                             .in = cuda::checked(stream, in.data),
-                                             .lines = cuda::loop_nest<Class>(lines),
-                                             .length = length,
-                                             .out_stride = out.strides[dim],
-                                             .in_stride = in.strides[dim]});
-  });
+void count_before(CudaStream& stream, const Searching& searching) {
+  const Buffer& values = searching.values;
+  cuda::launch(stream, "ops/index.cuh", cuda::instance("count_before", values.dtype, searching.or_equal),
+               {.grid = {ceil_div(numel(values.shape), kThreads)}, .block = {kThreads}},
+               device::SearchParams{.sorted = cuda::checked(stream, searching.sorted.data),
+                                    .values = cuda::checked(stream, values.data),
+                                    .counts = cuda::checked(stream, searching.counts),
+                                    .entries = searching.sorted.shape[1],
+                                    .count = numel(values.shape),
+                                    .of_row = values.shape[1]});
 }
 
 }  // namespace ferry::kernels

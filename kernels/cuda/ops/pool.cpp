@@ -1,7 +1,6 @@
 #include "kernels/ops/pool.h"
 
 #include <algorithm>
-#include <array>
 
 #include "kernels/cuda/device/params/pool.cuh"
 #include "kernels/cuda/runtime/launch.h"
@@ -22,15 +21,15 @@ struct PoolLaunch {
     }
     const int64_t inputs = p.outer * p.rows.inputs * p.columns.inputs * p.inner;
     const int64_t outputs = p.outer * p.rows.outputs * p.columns.outputs * p.inner;
-    blocks = ceil_div((backward ? inputs : outputs) / width, kThreads);
+    packs = (backward ? inputs : outputs) / width;
     index = std::max(inputs, outputs) < int64_t{1} << 31 ? "i32" : "i64";
   }
 
   template <class... More>
   void run(CudaStream& stream, const char* name, const More&... more) const {
-    static constexpr std::array kWindows{"Window::sliding", "Window::adaptive", "Window::nearest", "Window::linear"};
-    const auto entry = cuda::instance(name, pooling.dtype, width, index,
-                                      kWindows.at(static_cast<std::size_t>(pooling.window)), more...);
+    const auto entry =
+        cuda::instance(name, pooling.dtype, width, index, std::string("Window::") + name_of(pooling.window), more...);
+    const int64_t outer = pooling.planes.outer, blocks = ceil_div(packs / outer * ceil_div(outer, planes), kThreads);
     cuda::launch(stream, "ops/pool.cuh", entry, {.grid = {blocks}, .block = {kThreads}},
                  device::PoolParams{.from = cuda::checked(stream, pooling.from),
                                     .to = cuda::checked(stream, pooling.to),
@@ -41,7 +40,8 @@ struct PoolLaunch {
 
   const Pooling& pooling;
   Winners winners;
-  int64_t width, blocks;
+  int64_t width, packs;
+  int64_t planes = 1;  // that a thread takes
   const char* index;
 };
 
@@ -53,7 +53,11 @@ std::string taps_of(const Planes& planes) {
 }  // namespace
 
 void resample(CudaStream& stream, const Pooling& pooling, bool transposed) {
-  PoolLaunch(pooling, transposed).run(stream, "resample", transposed);
+  constexpr int64_t kPlanesAtOnce = 8, kFewestThreads = 1 << 15;
+  PoolLaunch launch(pooling, transposed);
+  if (launch.width == 1 && pooling.planes.outer > 1 && launch.packs >= kPlanesAtOnce * kFewestThreads)
+    launch.planes = kPlanesAtOnce;
+  launch.run(stream, "resample", transposed, launch.planes);
 }
 
 void pool_max(CudaStream& stream, const Pooling& pooling, const Winners& winners) {

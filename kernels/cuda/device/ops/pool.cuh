@@ -2,6 +2,9 @@
 //
 // 1. It finds the pixels that its own depends on: forward its window, backward the outputs whose windows may hold it.
 // 2. It loads them, and takes their weighted sum or their maximum. Overlapping windows are served by the caches.
+//
+// Finding the weights costs more than one element's memory does. So where `inner` has no packs, a thread of `resample`
+// writes its pixel in each of several planes.
 #pragma once
 
 #include "kernels/cuda/device/common/common.cuh"
@@ -10,22 +13,24 @@
 namespace ferry::device {
 
 /// The pixel that this thread writes: one of the outputs or, `Backward`, of the inputs. `I` holds any offset.
-template <int V, class I, bool Backward>
+template <int V, class I, bool Backward, int PlanesAtOnce = 1>
 struct Pixel {
   I offset;  // in the buffer that is written
   i32 y, x;
   bool exists;
+  i32 planes;  // that it has, from its own on
 
   explicit Pixel(const Planes& p) : inner_(I(p.inner)), from_width_(Backward ? p.columns.outputs : p.columns.inputs) {
     using Unsigned = Choose<sizeof(I) == 4, u32, u64>;  // these divide sooner
     const Unsigned height = Backward ? p.rows.inputs : p.rows.outputs;
     const Unsigned width = Backward ? p.columns.inputs : p.columns.outputs, packs = Unsigned(p.inner) / V;
     const Unsigned pack = Unsigned(blockIdx.x) * blockDim.x + threadIdx.x;
-    const Unsigned pixel = pack / packs, line = pixel / width, plane = line / height;
-    offset = I(pack * V);
-    y = i32(line - plane * height);
+    const Unsigned pixel = pack / packs, line = pixel / width, group = line / height, plane = group * PlanesAtOnce;
+    offset = I((pack + (plane - group) * height * width * packs) * V);
+    y = i32(line - group * height);
     x = i32(pixel - line * width);
     exists = plane < p.outer;
+    planes = i32(minimum<i64>(p.outer - i64(plane), PlanesAtOnce));
     from_ = I(plane * (Backward ? p.rows.outputs : p.rows.inputs) * from_width_ * inner_ + (pack - pixel * packs) * V);
   }
 
@@ -42,32 +47,44 @@ struct Pixel {
   i32 from_width_;
 };
 
-template <class T, int V, class I, Window Kind, bool Backward>
+template <class T, int V, class I, Window Kind, bool Backward, int PlanesAtOnce = 1>
 __global__ void __launch_bounds__(256) resample(const __grid_constant__ PoolParams params) {
   const T* __restrict__ from = params.from;
   T* __restrict__ to = params.to;
   const Planes& p = params.planes;
   using W = Wide<T>;
-  const Pixel<V, I, Backward> own(p);
+  const Pixel<V, I, Backward, PlanesAtOnce> own(p);
   if (!own.exists) return;
   const auto weight = [](const Axis& axis, i32 written, i32 read) {
-    return axis.weight<Kind, W>(Backward ? read : written, Backward ? written : read);
+    if constexpr (!Backward) return axis.weight<Kind, W>(written, read);
+    const W share = axis.weight<Kind, W>(read, written);
+    return share == 0 ? share : share * axis.normalizer<Kind, W>(read);
   };
+  const W normalizer = Backward ? 1 : p.rows.normalizer<Kind, W>(own.y) * p.columns.normalizer<Kind, W>(own.x);
+  const I inputs = I(p.rows.inputs * p.columns.inputs) * I(p.inner);
+  const I outputs = I(p.rows.outputs * p.columns.outputs) * I(p.inner);
   const Span rows = own.template span<Kind, W>(p.rows, own.y), columns = own.template span<Kind, W>(p.columns, own.x);
-  W totals[V] = {};
+  W totals[PlanesAtOnce][V] = {};
   for (i32 row = rows.first; row < rows.end; ++row) {
-    const W of_row = weight(p.rows, own.y, row);
+    const W of_row = weight(p.rows, own.y, row) * normalizer;
     if (of_row == 0) continue;
     for (i32 column = columns.first; column < columns.end; ++column) {
       const W of_column = weight(p.columns, own.x, column);
       if (of_column == 0) continue;
-      W values[V];
-      load<V>(from + own.source(row, column), values);
 #pragma unroll
-      for (int v = 0; v < V; ++v) totals[v] += of_row * of_column * values[v];
+      for (int plane = 0; plane < PlanesAtOnce; ++plane) {
+        W values[V];
+        load<V>(from + own.source(row, column) + (plane < own.planes ? plane : 0) * (Backward ? outputs : inputs),
+                values);
+#pragma unroll
+        for (int v = 0; v < V; ++v) totals[plane][v] += of_row * of_column * values[v];
+      }
     }
   }
-  store<V>(to + own.offset, totals);
+#pragma unroll
+  for (int plane = 0; plane < PlanesAtOnce; ++plane) {
+    if (plane < own.planes) store<V>(to + own.offset + plane * (Backward ? inputs : outputs), totals[plane]);
+  }
 }
 
 /// A sliding window's shape as constants: dividing by them at run time would cost more than the memory does.

@@ -1,4 +1,4 @@
-// The parameters of index.cuh, add_rows.cuh and cumsum.cuh in device/ops/.
+// The parameters of index.cuh and add_rows.cuh in device/ops/.
 #pragma once
 
 #include "kernels/cuda/device/common/report.cuh"
@@ -48,12 +48,12 @@ struct AddRowsParams {
   ShardReporter reporter;
 };
 
-template <int Class>
-struct CumsumParams {
-  OutPointer out;
-  InPointer in;
-  LoopNest<Class> lines;              // over those two
-  i64 length, out_stride, in_stride;  // of a line
+/// Dense rows.
+struct SearchParams {
+  InPointer sorted, values;
+  OutPointer counts;
+  i64 entries;        // of a row of `sorted`
+  i64 count, of_row;  // of the values
 };
 
 }  // namespace ferry::device

@@ -1,0 +1,125 @@
+// The op table's samples are tiny. These are large enough to reach the paths that a GPU's kernels have for long lines
+// and many tiles, and are checked against the CPU.
+#include "tests/support/testing.h"
+
+using namespace ferry;
+using namespace ferry::testing;
+
+namespace {
+
+/// Runs `op` on both devices, and compares its results and the gradients of its first for the floating inputs.
+void check_like_cpu(const std::function<List(const List&)>& op, const List& inputs, double tolerance = 0,
+                    bool gradients = false) {
+  const auto on = [&](const Device& device) {
+    List moved, leaves;
+    for (const Tensor& x : inputs) {
+      moved.push_back(x.to(device).detach());
+      if (gradients && is_floating(x.dtype())) leaves.push_back(moved.back().requires_grad_());
+    }
+    List results = op(moved);
+    if (!gradients) return results;
+    Generator generator{.seed = 3};
+    const Tensor incoming = randn(results[0].shape(), {results[0].dtype()}, generator).to(device);
+    for (const Tensor& gradient : grad({results[0]}, leaves, {.grad_outputs = {incoming}})) results.push_back(gradient);
+    return results;
+  };
+  const List got = on(gpu_devices()[0]), wanted = on(cpu());
+  for (std::size_t result = 0; result < got.size(); ++result) {
+    CAPTURE(result);
+    CHECK(matches(got[result], wanted[result], tolerance));
+  }
+}
+
+}  // namespace
+
+TEST_CASE("scans by threads, warps, blocks and chunks", "[large][gpu]") {
+  manual_seed(1);
+  for (const auto& [shape, dim] :
+       {std::pair{Shape{37, 8200}, 0}, {{9, 300}, 1}, {{3, 5000}, 1}, {{2, 40001}, 1}, {{9000, 3}, 0}}) {
+    CAPTURE(shape, dim);
+    const auto extremes = [dim = dim](const List& x) {
+      const Sorted found = cummax(x[0], dim);
+      return List{found.values, found.indices, cumsum(x[0], dim)};
+    };
+    check_like_cpu(extremes, {randint(-50, 50, shape) + remainder(reshape(arange(shape[0] * shape[1]), shape), 777)});
+    check_like_cpu([dim = dim](const List& x) { return List{cumprod(x[0], dim) + logcumsumexp(x[0], dim)}; },
+                   {1 + 1e-3 * randn(shape, {f64})}, 1e-9, true);
+  }
+  const auto positions = [](const List& x) { return List{nonzero(x[0]), nonzero_static(x[0], 100)}; };
+  for (const int64_t size : {300, 3000, 700001}) check_like_cpu(positions, {rand({size}) < 0.2});
+}
+
+TEST_CASE("sorts by tiles, by ranks and by pairs are stable", "[large][gpu]") {
+  manual_seed(2);
+  for (const Shape& shape : {Shape{700, 5}, {5, 600}, {3, 40000}, {2, 70001}, {70, 2049}}) {
+    CAPTURE(shape);
+    const auto orders = [k = shape[1] / 3](const List& x) {
+      return List{argsort(x[0]), argsort(x[1], -1, true), topk(x[0], k).indices, topk(x[0], 2).indices};
+    };
+    const Tensor wholes = randint(-999, 999, shape);
+    check_like_cpu(orders, {where(wholes == 5, kNan, wholes * -0.5), wholes});
+  }
+  check_like_cpu([](const List& x) { return List{topk(x[0], 3000).indices}; }, {randn({12, 30001})});
+}
+
+TEST_CASE("histograms, searches and gathers of many elements", "[large][gpu]") {
+  manual_seed(3);
+  const Tensor bins = randint(0, 37, {30001});
+  check_like_cpu([](const List& x) { return List{bincount(x[0]), bincount(x[0], x[0].to(f32))}; }, {bins});
+  check_like_cpu(
+      [](const List& x) {
+        return List{searchsorted(x[0], x[1]), searchsorted(x[0], x[1], {.right = true})};
+      },
+      {sort(randint(0, 37, {3, 50})).values, randint(-1, 39, {3, 400})});
+  check_like_cpu(
+      [](const List& x) {
+        return List{pad(x[0], {2, 1, 1, 3}, PadMode::reflect)};
+      },
+      {randn({5, 3, 300, 301})});
+}
+
+TEST_CASE("a thread resamples several planes", "[large][gpu]") {
+  manual_seed(4);
+  const auto resized = [](const List& x) {
+    return List{interpolate(x[0], {.size = {170, 150}, .mode = Interpolation::bicubic, .antialias = true})};
+  };
+  check_like_cpu(resized, {randn({1, 11, 210, 140}, {f64})}, 1e-11, true);
+}
+
+TEST_CASE("weighted gathers of many channels and taps", "[large][gpu]") {
+  manual_seed(5);
+  check_like_cpu([](const List& x) { return List{grid_sample(x[0], x[1])}; },
+                 {randn({2, 19, 9, 11}, {f64}), randn({2, 13, 17, 2}, {f64})}, 1e-11, true);
+  const auto bags = [](const List& x) { return List{embedding_bag(x[0], x[1], x[2], {}, {.padding_idx = 3})}; };
+  check_like_cpu(bags, {randint(0, 20, {90}), randn({20, 24}), tensor({0, 0, 1, 6, 50}).to(i64)}, 1e-5, true);
+}
+
+TEST_CASE("CTC has more states than a block has threads", "[large][gpu]") {
+  manual_seed(6);
+  const auto loss = [](const List& x) {
+    return List{ctc_loss(x[0], x[1], x[2], x[3], {.reduction = Reduction::none})};
+  };
+  check_like_cpu(loss,
+                 {log_softmax(randn({420, 2, 9}, {f64}), 2), randint(1, 9, {2, 270}), tensor({420, 90}).to(i64),
+                  tensor({270, 31}).to(i64)},
+                 1e-9, true);
+}
+
+TEST_CASE("a grouped matmul keeps each group to its own rows and terms", "[large][gpu]") {
+  manual_seed(7);
+  // Small whole numbers make every sum exact. The 35 groups include empty ones, and the last rows are in none.
+  const Tensor ends = cumsum(cat({tensor({0, 2200, 0, 64, 129}).to(i64), randint(0, 9, {30})}), 0);
+  const auto small = [](const Shape& shape) { return randint(-1, 2, shape).to(f16); };
+  for (const bool by_columns : {false, true}) {
+    CAPTURE(by_columns);
+    const auto product = [&](const List& x) {
+      const Tensor y = grouped_mm(x[0].requires_grad_(),
+                                  by_columns ? transpose(x[1].requires_grad_(), 1, 2) : x[1].requires_grad_(), x[2]);
+      List results = grad({y}, {x[0], x[1]}, {.grad_outputs = {x[3]}});
+      results.push_back(y);
+      return results;
+    };
+    check_like_cpu(product, {small({2700, 328}), by_columns ? small({35, 264, 328}) : small({35, 328, 264}), ends,
+                             small({2700, 264})});
+  }
+}
