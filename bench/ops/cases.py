@@ -78,7 +78,7 @@ TARGETS = changed(ids(100_000, 500_000, 1), lambda index: index.expand(-1, 128))
 WHOLES = changed(ids(1 << 20, 16384, 1024), Tensor.int)
 BAGS = [ids(200_000, 16384 * 32), real(200_000, 128), lambda: torch.arange(16384, device="cuda") * 32]
 SPEECH = [
-    changed(real(500, 32, 1024), lambda x: x.log_softmax(2)),
+    real(500, 32, 1024),
     changed(ids(1023, 32, 100), lambda labels: labels + 1),
     changed(ids(100, 32), lambda cut: 500 - cut),
     changed(ids(40, 32), lambda cut: 100 - cut),
@@ -97,7 +97,7 @@ CASES = {
         [NODES, ids(100_000, 500_000), EDGES], lambda m, x, i, y: m.index_put(x, [i], y, True)
     ),
     "index_fill": along("index_fill", [TOKENS, ids(16384, 4096)], 0, 0.0),
-    "scatter": along("scatter", [TOKENS, ids(1024, 16384, 8), real(16384, 8)], 1),
+    "scatter": along("scatter", [TOKENS, changed(TOKENS, lambda x: x.topk(8).indices), real(16384, 8)], 1),
     "scatter vocabulary": along("scatter", [SCORES, changed(SCORES, Tensor.argsort), SCORES], 1, trains=False),
     **{
         f"scatter_reduce {how}": along("scatter_reduce", [NODES, TARGETS, EDGES], 0, how)
@@ -168,7 +168,7 @@ CASES = {
     "normalize": op("normalize", [half(32768, 1024)], trains=True),
     "cosine_similarity": op("cosine_similarity", [TOKENS] * 2, trains=True),
     "smooth_l1_loss": op("smooth_l1_loss", [TOKENS] * 2, trains=True),
-    "ctc_loss": op("ctc_loss", SPEECH, trains=True),
+    "ctc_loss": Case(SPEECH, lambda m, x, *rest: m.ctc_loss(m.log_softmax(x, 2), *rest), True),
     **{f"embedding_bag {how}": op("embedding_bag", BAGS, mode=how, trains=True) for how in ("sum", "mean", "max")},
     "grouped_mm 8 experts": experts(16384, 8, 2048, 4096),
     "grouped_mm 64 experts": experts(32768, 64, 2048, 1024),

@@ -155,7 +155,7 @@ struct Planes {
 /// Whether `value` replaces `best` as a window's maximum. The first of equals wins, and so does NaN.
 template <class T>
 inline bool beats(T value, T best) {
-  return value > best || value != value;
+  return (value > best) | (value != value);
 }
 
 }  // namespace ferry::scalar

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/runtime/simd.h"
 #include "kernels/cpu/runtime/threads.h"
 #include "kernels/cpu/runtime/types.h"
 
@@ -90,6 +91,21 @@ void for_each_term(const Pooling& pooling, bool transposed, Wide<T> empty, const
   });
 }
 
+constexpr int64_t kFewestVectorised = 32;
+
+/// A store of a byte may change anything else, so without `__restrict` the loop would not vectorise.
+template <class T, class Mark>
+void keep_maxima(const T* __restrict values, Mark own, int64_t count, Wide<T>* __restrict best,
+                 Mark* __restrict winners) {
+  for (int64_t i = 0; i < count; ++i) {
+    const Wide<T> value = convert<Wide<T>>(values[i]), old = best[i];
+    const Mark holder = winners[i];
+    const bool wins = scalar::beats(value, old);
+    best[i] = wins ? value : old;
+    winners[i] = wins ? own : holder;
+  }
+}
+
 /// Calls `visit` with an element of the values' type and a pointer to the winners.
 template <class Visit>
 void with_winners(const Pooling& pooling, const Winners& winners, const Visit& visit) {
@@ -119,12 +135,8 @@ void pool_max(CpuStream& /*stream*/, const Pooling& pooling, const Winners& winn
       const auto own = static_cast<Mark>(term.row * winners.pitch + term.column);
       Mark* winner = marks + term.to_offset;
       if (term.first) std::fill_n(winner, inner, own);
-      for (int64_t i = 0; i < inner; ++i) {
-        const W value = convert<W>(from[i]);
-        const bool wins = scalar::beats(value, best[i]);
-        best[i] = wins ? value : best[i];
-        winner[i] = wins ? own : winner[i];
-      }
+      const auto compare = [=] { keep_maxima(from, own, inner, best, winner); };
+      inner >= kFewestVectorised ? cpu::vectorised(compare) : compare();
     };
     for_each_term<T>(pooling, false, -scalar::infinity<W>(), add);
   });

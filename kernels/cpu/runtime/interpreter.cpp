@@ -125,7 +125,8 @@ constexpr DType kDType = !scalar::kReal<T> ? i64
 }  // namespace
 
 template <class T>
-Interpreter<T>::Interpreter(const Mapping& mapping, const Loop& loop) : mapping_(mapping), loop_(loop) {
+Interpreter<T>::Interpreter(const Mapping& mapping, const Loop& loop)
+    : mapping_(mapping), loop_(loop), count_(loop.count()), run_(loop.sizes[0]) {
   const ScalarProgram& program = *mapping.program;
   const auto needed = static_cast<std::size_t>(program.values() * kBlock);
   if (needed > local_.size()) spilled_ = std::make_unique_for_overwrite<T[]>(needed);
@@ -133,16 +134,21 @@ Interpreter<T>::Interpreter(const Mapping& mapping, const Loop& loop) : mapping_
   for (int value = 0, count = program.values(); value < count; ++value) values_.push_back(registers(value));
 
   // What is the same for every element is written once.
+  const auto is_zero = [](int64_t stride) { return stride == 0; };
   const int64_t width = std::min(kBlock, loop.count());
   for (int i = 0; i < program.inputs(); ++i) {
     const Source& input = mapping.inputs[i];
     const Strides& strides = loop.strides[mapping.outputs.size() + i];
     if (input.kind == Source::Kind::number) {
       fill_run(registers(i), width, scalar::kReal<T> ? static_cast<T>(input.real) : static_cast<T>(input.whole));
-    } else if (width > 0 && std::all_of(strides.begin(), strides.end(), [](int64_t stride) { return stride == 0; })) {
+    } else if (width > 0 && std::all_of(strides.begin(), strides.end(), is_zero)) {
       values_[i] = load(i, 0, width);
     } else {
-      varying_.push_back(i);
+      const bool is_own = input.kind == Source::Kind::memory && input.buffer.dtype == kDType<T>;
+      varying_.push_back({.input = i,
+                          .in_place = is_own && loop.contiguous(mapping.outputs.size() + i),
+                          .repeats = std::all_of(strides.begin() + 1, strides.end(), is_zero),
+                          .is_dense = is_own && strides[0] == 1});
     }
   }
   std::size_t value = program.inputs();
@@ -150,6 +156,24 @@ Interpreter<T>::Interpreter(const Mapping& mapping, const Loop& loop) : mapping_
     T* to = registers(value++);
     if (instruction.function == Function::constant) fill_run(to, width, scalar::convert<T>(instruction.constant));
   }
+}
+
+template <class T>
+const T* Interpreter<T>::block_of(Varying& varying, int64_t start, int64_t count) {
+  const Source& source = mapping_.inputs[varying.input];
+  const T* from = source.buffer.as<T>();
+  if (varying.in_place) {
+    // The next block then arrives while the program runs on this one.
+    const int64_t end = std::min(start + 2 * kBlock, count_);
+    for (int64_t at = start + kBlock; at < end; at += kCacheLine / sizeof(T)) __builtin_prefetch(from + at);
+    return from + start;
+  }
+  if (!varying.repeats) return load(varying.input, start, count);
+  const int64_t along = start % run_;
+  if (varying.is_dense && along + count <= run_) return from + along;
+  if (varying.held_from == along) return registers(varying.input);
+  varying.held_from = count == kBlock ? along : -1;
+  return load(varying.input, start, count);
 }
 
 template <class T>
@@ -164,13 +188,6 @@ const T* Interpreter<T>::load(std::size_t input, int64_t start, int64_t count) {
     });
     return to;
   }
-  if (source.buffer.dtype == kDType<T> && loop_.contiguous(index)) {
-    // The next block then arrives while the program runs on this one.
-    const T* from = source.buffer.as<T>();
-    const int64_t end = std::min(start + 2 * kBlock, loop_.count());
-    for (int64_t at = start + kBlock; at < end; at += kCacheLine / sizeof(T)) __builtin_prefetch(from + at);
-    return from + start;
-  }
   with_element(source.buffer.dtype, [&]<class Stored>(Stored) {
     for_each_run(loop_, index, start, count, [&](int64_t done, int64_t offset, int64_t length) {
       convert_run(to + done, 1, source.buffer.as<const Stored>() + offset, stride, length);
@@ -182,7 +199,7 @@ const T* Interpreter<T>::load(std::size_t input, int64_t start, int64_t count) {
 template <class T>
 void Interpreter<T>::evaluate(int64_t start, int64_t count) {
   const ScalarProgram& program = *mapping_.program;
-  for (const int input : varying_) values_[input] = load(input, start, count);
+  for (Varying& varying : varying_) values_[varying.input] = block_of(varying, start, count);
   if (program.code().empty()) return;
   vectorised([&program, count, values = values_.data(), first = registers(program.inputs())] {
     T* to = first;

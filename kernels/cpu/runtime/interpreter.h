@@ -28,13 +28,25 @@ class Interpreter {
   void run(int64_t begin, int64_t end);
 
  private:
+  /// An input that is not the same for every element.
+  struct Varying {
+    int input;
+    bool in_place;  // it is read where it lies
+    bool repeats;   // in each run of the innermost loop, as a bias does
+    bool is_dense;  // each run is a stretch of T in memory
+    int64_t held_from =
+        -1;  // if it repeats, and its registers hold a whole block: the place in a run where that starts
+  };
+
   T* registers(std::size_t value) { return registers_ + value * kBlock; }
+  const T* block_of(Varying& varying, int64_t start, int64_t count);
   const T* load(std::size_t input, int64_t start, int64_t count);
 
   const Mapping& mapping_;
   const Loop& loop_;
+  int64_t count_, run_;  // the iterations of the whole nest, and of its innermost loop
   SmallVector<const T*, 64> values_;
-  SmallVector<int, 16> varying_;  // the inputs that are not the same for every element
+  SmallVector<Varying, 16> varying_;
   std::unique_ptr<T[]> spilled_;
   T* registers_;  // in `local_`, or else in `spilled_`
   alignas(64) std::array<T, 32 * kBlock> local_;

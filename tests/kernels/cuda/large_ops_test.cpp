@@ -123,3 +123,21 @@ TEST_CASE("a grouped matmul keeps each group to its own rows and terms", "[large
                              small({2700, 264})});
   }
 }
+
+TEST_CASE("a matmul whose rows are not aligned is padded without a trace", "[large][gpu]") {
+  manual_seed(8);
+  const Options on{f32, gpu_devices()[0]};
+  // Small whole numbers make every sum exact, so f32, which is not padded, must give the same.
+  const List inputs{randint(-1, 2, {2047, 1433}, on), randint(-1, 2, {3001, 1433}, on), randint(-1, 2, {3001}, on)};
+  const Tensor incoming = randint(-1, 2, {2047, 3001}, on);
+  const auto results_in = [&](DType dtype) {
+    List leaves;
+    for (const Tensor& x : inputs) leaves.push_back(x.to(dtype).detach().requires_grad_());
+    const Tensor y = linear(leaves[0], leaves[1], leaves[2]);
+    List results = grad({y}, leaves, {.grad_outputs = {incoming.to(dtype)}});
+    results.push_back(y);
+    return results;
+  };
+  const List got = results_in(f16), wanted = results_in(f32);
+  for (std::size_t i = 0; i < got.size(); ++i) CHECK(all(got[i].to(f32) == wanted[i]).item<bool>());
+}

@@ -44,7 +44,7 @@ __forceinline__ void multiply_patch(const GroupedMatmulParams& p, const GroupedJ
   static_assert(sizeof(Shared) == GroupedPatch::kSharedBytes);
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int terms = job.end_term - job.first_term, steps = (terms + kTileSide - 1) / kTileSide;
+  const int terms = job.end_term - job.first_term, steps = max((terms + kTileSide - 1) / kTileSide, 1);
 
   const auto fetch = [&](u32 step) {
     if (int(step) >= steps) return;
@@ -67,10 +67,8 @@ __forceinline__ void multiply_patch(const GroupedMatmulParams& p, const GroupedJ
   __syncthreads();
 
   const int half = group_in_block();
-  Sums<GroupedPatch::kColumns> sums = {};
-  sums.pin();
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  Sums<GroupedPatch::kColumns> sums;
+  const auto add_terms = [&]<Old Sum>(int step) {
     Tile* tiles = shared.stages[step % GroupedPatch::kStages].tiles;
     shared.ring.wait(step);
     if (const int own = terms - step * kTileSide; Left == Terms::down && own < kTileSide) {
@@ -83,10 +81,15 @@ __forceinline__ void multiply_patch(const GroupedMatmulParams& p, const GroupedJ
       __syncthreads();
     }
     wgmma_begin();
-    multiply<T, Old::kept>(sums, Factor<Left>{tiles[half]}, Factor<Right>{tiles[GroupedPatch::kDown]});
+    multiply<T, Sum>(sums, Factor<Left>{tiles[half]}, Factor<Right>{tiles[GroupedPatch::kDown]});
     wgmma_commit();
+  };
+  add_terms.template operator()<Old::dropped>(0);
+#pragma unroll 1
+  for (int step = 1; step < steps; ++step) {
+    add_terms.template operator()<Old::kept>(step);
     wgmma_wait<1>();
-    if (step > 0) shared.ring.release(step - 1, fetch);
+    shared.ring.release(step - 1, fetch);
   }
   wgmma_wait();
   sums.pin();
@@ -103,7 +106,8 @@ __forceinline__ void multiply_patch(const GroupedMatmulParams& p, const GroupedJ
   for (int i = 0; i < 16; ++i) {
     const int in_tile = warp_in_block() % 4 * 16 + i, row = job.row + half * kTileSide + in_tile;
     const uint4 piece = *reinterpret_cast<const uint4*>(patch[lane / 8].piece(in_tile, lane % 8));
-    if (row < job.end_row && column < p.columns) *reinterpret_cast<uint4*>(out + i64(row) * p.columns) = piece;
+    if (row < job.end_row && column < p.columns)
+      *reinterpret_cast<uint4*>(out + i64(row) * p.columns) = terms > 0 ? piece : uint4{};
   }
 }
 

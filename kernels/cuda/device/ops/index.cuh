@@ -133,6 +133,7 @@ __global__ void scatter_reduce(const __grid_constant__ IndexParams<size_class(3,
       memcpy(&value, &expected, sizeof(T));
       value = scalar::reduce_pair<F>(value, item);
       memcpy(&reduced, &value, sizeof(T));
+      if ((F == ReduceOp::min || F == ReduceOp::max) && reduced == expected) return;  // it only gets more extreme
       found = atomicCAS(entry, expected, reduced);
     } while (found != expected);
   });
