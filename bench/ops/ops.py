@@ -96,7 +96,8 @@ def measure(name: str, list_kernels: bool) -> list[tuple[str, bool]]:
     for backward in (False, True) if CASES[name].trains else (False,):
         *calls, difference = calls_of(name, backward)
         theirs, ours = map(timing.wall_us, calls)
-        row = f"| {name}{', with backward' * backward} | {theirs:.0f} | {ours:.0f} | {theirs / ours:.2f}x | {difference:.0e} |"
+        label = f"{name}, with backward" if backward else name
+        row = f"| {label} | {theirs:.0f} | {ours:.0f} | {theirs / ours:.2f}x | {difference:.0e} |"
         for library, work in zip(("PyTorch", "ferry"), calls, strict=True) if list_kernels else ():
             row += f"\n    {library}: {timing.listing(timing.kernels_of(work))}"
         rows.append((row, ours > 1.2 * theirs or not difference < 0.05))

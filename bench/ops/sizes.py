@@ -79,10 +79,11 @@ def layer(description: str) -> tuple[list[Tensor], Callable[..., Tensor]]:
 def prepare(description: str) -> Callable[[], tuple[str, list[tuple[str, float]]]]:
     leaves, forward = layer(description)
 
-    @torch.compile(dynamic=False)
-    def compiled(*inputs: Tensor) -> Tensor:
+    def mixed(*inputs: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16):
             return forward(*inputs)
+
+    compiled = torch.compile(mixed, dynamic=False)
 
     def measure() -> tuple[str, list[tuple[str, float]]]:
         inputs = layer(description)[0]

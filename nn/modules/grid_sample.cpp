@@ -3,14 +3,13 @@
 #include <ferry/create.h>
 #include <ferry/resampling.h>
 
-#include <map>
+#include <array>
 #include <mutex>
-#include <tuple>
+#include <optional>
 
 #include "engine/formula/formula.h"
 #include "engine/ops/pool.h"
 #include "engine/ops/weighted_gather.h"
-#include "kernels/support/immortal.h"
 #include "nn/modules/spatial.h"
 
 namespace ferry {
@@ -61,8 +60,16 @@ GridTap tap_along(Expr coordinate, Expr number, Expr size, const GridSampleOptio
 
 /// From a coordinate, a tap's number and a size for each dim, to the tap's row-major pixel and its weight.
 const Formula& taps_formula(int64_t dims, const GridSampleOptions& options) {
-  static auto& mutex = immortal<std::mutex>();
-  static auto& known = immortal<std::map<std::tuple<int64_t, Interpolation, GridPadding, bool>, Formula>>();
+  struct Made {
+    std::once_flag once;
+    std::optional<Formula> formula;
+  };
+  static std::array<Made, std::size_t{2} * 3 * 3 * 2> known;  // by dims, taps, padding and align_corners
+  const int padding = options.padding_mode == GridPadding::zeros    ? 0
+                      : options.padding_mode == GridPadding::border ? 1
+                                                                    : 2;
+  Made& own =
+      known.at((((dims - 2) * 3 + taps_of_dim(options.mode) / 2) * 3 + padding) * 2 + (options.align_corners ? 1 : 0));
   const auto math = [&](const Exprs& in) {
     GridTap all = tap_along(in[0], in[1], in[2], options);
     for (std::size_t i = 3; i < in.size(); i += 3) {
@@ -71,11 +78,8 @@ const Formula& taps_formula(int64_t dims, const GridSampleOptions& options) {
     }
     return Exprs{all.pixel, all.weight};
   };
-  const std::lock_guard lock(mutex);
-  return known
-      .try_emplace({dims, options.mode, options.padding_mode, options.align_corners}, kGridSample, Result::floating,
-                   3 * dims, math)
-      .first->second;
+  std::call_once(own.once, [&] { own.formula.emplace(kGridSample, Result::floating, 3 * dims, math); });
+  return own.formula.value();
 }
 
 void check_grid(const Tensor& x, const Tensor& grid, Interpolation mode) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/formula/formula.h"
 #include "nn/modules/spatial.h"
 #include "nn/modules/windows.h"
 
@@ -93,7 +94,7 @@ Window window_of(const InterpolateOptions& options) {
 Tensor interpolate(const Tensor& x, const InterpolateOptions& options) {
   check_resizing(x, options);
   const std::vector<Axis> axes = resized_axes(x, options);
-  const Tensor input = autocast_dtype() ? x.to(kernels::wide(x.dtype())) : x;
+  const Tensor input = autocast_dtype() ? x.to(wide(x.dtype())) : x;
   return reduce_windows(kInterpolate, WindowReduction::sum, window_of(options), axes, input)
       .first.to(memory_format_of(x));
 }
