@@ -19,14 +19,15 @@ class PaddedMatrices {
   PaddedMatrices(const Buffer& given, int64_t rows, int64_t columns) : buffer(given), given_(given) {
     const std::size_t across = 3 - dense_dim(given);
     if (rows == given.shape[1] && columns == given.shape[2] && given.strides[across] % kAlignedElements == 0) return;
+    const int64_t pitch = ceil_div(across == 1 ? columns : rows, 8) * 8;
     buffer = {nullptr,
               given.dtype,
               {given.shape[0], rows, columns},
-              across == 1 ? Strides{rows * columns, columns, 1} : Strides{rows * columns, 1, rows}};
+              across == 1 ? Strides{rows * pitch, pitch, 1} : Strides{pitch * columns, 1, pitch}};
   }
 
   std::size_t copied_bytes() const {
-    return buffer.data == given_.data ? 0 : numel(buffer.shape) * itemsize(buffer.dtype);
+    return buffer.data == given_.data ? 0 : buffer.shape[0] * buffer.strides[0] * itemsize(buffer.dtype);
   }
 
   /// Takes the memory for a copy. An operand is then copied in, with zeros after the end of its `terms` dim.
@@ -66,7 +67,7 @@ bool try_padded_matmul(CudaStream& stream, const Matmul& operands) {
   const Buffer &a = operands.a, &b = operands.b, &out = operands.out;
   if (a.dtype != bf16 && a.dtype != f16) return false;
   const auto padded_if = [](bool is_dense, int64_t size) {
-    return is_dense ? ceil_div(size, kAlignedElements) * kAlignedElements : size;
+    return is_dense && !getenv("TRY_LD") ? ceil_div(size, kAlignedElements) * kAlignedElements : size;
   };
   const int64_t m = padded_if(dense_dim(a) == 1, a.shape[1]), n = padded_if(true, b.shape[2]);
   const int64_t k = padded_if(dense_dim(a) == 2 || dense_dim(b) == 1, a.shape[2]);

@@ -1,5 +1,7 @@
 // The op table's samples are tiny. These are large enough to reach the paths that a GPU's kernels have for long lines
 // and many tiles, and are checked against the CPU.
+#include <sstream>
+
 #include "tests/support/testing.h"
 
 using namespace ferry;
@@ -140,4 +142,19 @@ TEST_CASE("a matmul whose rows are not aligned is padded without a trace", "[lar
   };
   const List got = results_in(f16), wanted = results_in(f32);
   for (std::size_t i = 0; i < got.size(); ++i) CHECK(all(got[i].to(f32) == wanted[i]).item<bool>());
+}
+
+TEST_CASE("a compiled step spaces out the rows of its logits", "[large][gpu]") {
+  manual_seed(9);
+  const Options on{f32, gpu_devices()[0], true};
+  const Tensor x = randn({3, 100, 67}, on), w = randn({2051, 67}, on), b = randn({2051}, on);
+  const Tensor labels = randint(0, 2051, {300}, {i64, x.device()});
+  const auto gradients = [&] {
+    const Autocast mixed(bf16);
+    return grad({cross_entropy(flatten(linear(x / 8, w, b), 0, 1), labels, {.reduction = Reduction::sum})}, {x, w, b});
+  };
+  std::ostringstream log;
+  const List got = compile(gradients, {.log = &log})(), wanted = gradients();
+  CHECK(log.str().find("after align_rows") != std::string::npos);
+  for (std::size_t i = 0; i < got.size(); ++i) CHECK(matches(got[i], wanted[i], 2e-2));
 }
