@@ -23,6 +23,7 @@ struct Geometry {
   Taps taps;
   std::array<Shape, 3> sides;         // by role
   std::array<bool, 3> channels_last;  // by role
+  bool tf32 = is_tf32_allowed();
 };
 
 struct Convolve final : Op {
@@ -40,12 +41,14 @@ struct Convolve final : Op {
     const auto each_dim = [&](int64_t depth, const Sides& sides) {
       return geometry.sides[x].size() == 3 ? Shape{depth, sides[0], sides[1]} : Shape{sides[0], sides[1]};
     };
-    return {{"result", std::array{"input", "weight", "output"}.at(result)},
-            {"size", geometry.sides[result]},
-            {"stride", each_dim(geometry.taps.depth.stride, geometry.taps.stride)},
-            {"padding", each_dim(geometry.taps.depth.padding, geometry.taps.padding)},
-            {"dilation", each_dim(geometry.taps.depth.dilation, geometry.taps.dilation)},
-            {"groups", geometry.taps.groups}};
+    Attributes all{{"result", std::array{"input", "weight", "output"}.at(result)},
+                   {"size", geometry.sides[result]},
+                   {"stride", each_dim(geometry.taps.depth.stride, geometry.taps.stride)},
+                   {"padding", each_dim(geometry.taps.depth.padding, geometry.taps.padding)},
+                   {"dilation", each_dim(geometry.taps.depth.dilation, geometry.taps.dilation)},
+                   {"groups", geometry.taps.groups}};
+    if (geometry.tf32) all.emplace_back("tf32", true);
+    return all;
   }
 
   OpClass op_class() const override { return OpClass::matmul; }
@@ -68,7 +71,7 @@ struct Convolve final : Op {
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     if (out[0].numel() == 0) return;
     if (in[0].numel() == 0 || in[1].numel() == 0) return fill(stream, kernels::Source::of(0), buffer_of(out[0]));
-    kernels::Convolution job{{}, result, geometry.taps, geometry.channels_last[y], is_deterministic()};
+    kernels::Convolution job{{}, result, geometry.taps, geometry.channels_last[y], is_deterministic(), geometry.tf32};
     job.tensors[result] = buffer_of(out[0]);
     for (const std::size_t input : {0, 1}) job.tensors[role_of(input)] = buffer_of(in[input]);
     if (always_decomposes()) return convolve_by_im2col(stream, job);
