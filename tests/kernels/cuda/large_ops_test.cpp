@@ -126,32 +126,38 @@ TEST_CASE("a grouped matmul keeps each group to its own rows and terms", "[large
   }
 }
 
-TEST_CASE("a matmul whose rows are not aligned is padded without a trace", "[large][gpu]") {
+TEST_CASE("a matmul whose rows are not aligned is padded or cut without a trace", "[large][gpu]") {
   manual_seed(8);
   const Options on{f32, gpu_devices()[0]};
   // Small whole numbers make every sum exact, so f32, which is not padded, must give the same.
   const List inputs{randint(-1, 2, {2047, 1433}, on), randint(-1, 2, {3001, 1433}, on), randint(-1, 2, {3001}, on)};
   const Tensor incoming = randint(-1, 2, {2047, 3001}, on);
-  const auto results_in = [&](DType dtype) {
+  const auto results_in = [&](DType dtype, bool spaced) {
+    const auto laid_out = [&](const Tensor& x) {
+      return narrow(pad(x.to(dtype), {0, spaced ? 7 : 0}, kNan), -1, 0, x.size(-1)).detach();
+    };
     List leaves;
-    for (const Tensor& x : inputs) leaves.push_back(x.to(dtype).detach().requires_grad_());
+    for (const Tensor& x : inputs) leaves.push_back(laid_out(x).requires_grad_());
     const Tensor y = linear(leaves[0], leaves[1], leaves[2]);
-    List results = grad({y}, leaves, {.grad_outputs = {incoming.to(dtype)}});
+    List results = grad({y}, leaves, {.grad_outputs = {laid_out(incoming)}});
     results.push_back(y);
     return results;
   };
-  const List got = results_in(f16), wanted = results_in(f32);
-  for (std::size_t i = 0; i < got.size(); ++i) CHECK(all(got[i].to(f32) == wanted[i]).item<bool>());
+  const List wanted = results_in(f32, false);
+  for (const bool spaced : {false, true}) {
+    const List got = results_in(f16, spaced);
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(all(got[i] == wanted[i]).item<bool>());
+  }
 }
 
 TEST_CASE("a compiled step spaces out the rows of its logits", "[large][gpu]") {
   manual_seed(9);
   const Options on{f32, gpu_devices()[0], true};
-  const Tensor x = randn({3, 100, 67}, on), w = randn({2051, 67}, on), b = randn({2051}, on);
-  const Tensor labels = randint(0, 2051, {300}, {i64, x.device()});
+  const Tensor x = randn({3, 700, 512}, on), w = randn({2051, 512}, on), b = randn({2051}, on);
+  const Tensor labels = randint(0, 2051, {2100}, {i64, x.device()});
   const auto gradients = [&] {
     const Autocast mixed(bf16);
-    return grad({cross_entropy(flatten(linear(x / 8, w, b), 0, 1), labels, {.reduction = Reduction::sum})}, {x, w, b});
+    return grad({cross_entropy(flatten(linear(x / 32, w, b), 0, 1), labels, {.reduction = Reduction::sum})}, {x, w, b});
   };
   std::ostringstream log;
   const List got = compile(gradients, {.log = &log})(), wanted = gradients();
