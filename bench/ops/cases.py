@@ -28,7 +28,7 @@ def half(*shape: int) -> Input:
     return real(*shape, dtype=bfloat16)
 
 
-def unit(*shape: int, low: float = 0) -> Input:
+def unit(*shape: int, low: float = 1e-3) -> Input:
     return lambda: torch.rand(shape, device="cuda") * (1 - low) + low
 
 

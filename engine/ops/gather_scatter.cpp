@@ -213,7 +213,7 @@ struct Put final : IndexedOp {
       const Options on{i64, at.index.device()};
       const Tensor places =
           expand(Along::entries(call, items.size(), dim, arange(items[dim], on)).index, at.index.shape());
-      const Tensor last = at.put(zeros(lines, on), places, ReduceOp::max);
+      const Tensor last = at.put(expand(zeros({}, on), lines), places, ReduceOp::max);
       grads[0] = where(at.gather(last) == places, grads[0], 0);
     }
     return grads;

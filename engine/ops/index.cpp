@@ -83,7 +83,16 @@ Scalar neutral_of(ScatterReduce reduce, DType dtype) {
 Tensor scattered_mean(const Along& along, const Tensor& table, const Tensor& items, bool include_self) {
   const DType dtype = wide(table.dtype());
   const Tensor total = with_items_added(along, table.to(dtype), items.to(dtype));
-  const Tensor counts = along.sum(table.shape(), expand(ones({}, {i64, table.device()}), items.shape()));
+  // Lines that are broadcast copies of one another have the same counts.
+  Along distinct = along;
+  Shape lines = table.shape();
+  for (std::size_t d = 0; d < lines.size(); ++d) {
+    if (d == along.dim || lines[d] <= 1 || along.index.shape()[d] != lines[d] || along.index.strides()[d] != 0)
+      continue;
+    distinct.index = narrow(distinct.index, static_cast<int64_t>(d), 0, 1);
+    lines[d] = 1;
+  }
+  const Tensor counts = distinct.sum(lines, expand(ones({}, {i64, table.device()}), distinct.index.shape()));
   const Tensor divisor = include_self ? counts + 1 : maximum(counts, 1);
   return (is_floating(dtype) ? total / divisor : floor_divide(total, divisor)).to(table.dtype());
 }

@@ -70,11 +70,11 @@ struct WindowOp : Op {
 
   /// Each winner's row * width + column.
   Tensor places_of(const Tensor& marks) const {
-    static const Formula formula("max_pool_indices", Result::promoted,
-                                 [](Expr mark, Expr top, Expr left, Expr pitch, Expr width) {
-                                   const Expr within = remainder(mark - (top * pitch + left), 256);
-                                   return (top + floor_divide(within, pitch)) * width + left + remainder(within, pitch);
-                                 });
+    static const Formula formula(
+        "max_pool_indices", Result::promoted, [](Expr mark, Expr top, Expr left, Expr pitch, Expr width) {
+          const Expr within = bitwise_and(mark - (top * pitch + left), 255), down = within / pitch;
+          return (top + down) * width + left + (within - down * pitch);
+        });
     if (!has_small_windows()) return marks.to(i64);
     const auto starts = [&](const Axis& axis) {
       return arange(axis.outputs, {i64, marks.device()}) * axis.stride - axis.padding;

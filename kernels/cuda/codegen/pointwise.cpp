@@ -73,13 +73,16 @@ Body::Body(const Mapping& mapping, const Loop& vectorised, const Loop* other) : 
     if (buffers[i]->data == nullptr || vectorised.strides[i][0] == 0) continue;
     width_ = std::min(width_, kWidestLoad / static_cast<int>(itemsize(buffers[i]->dtype)));
   }
-  if (vectorised.sizes[0] % width_ != 0) width_ = 1;
+  const auto is_packed = [&](std::size_t i) {
+    return vectorised.strides[i][0] == 1 && aligned(buffers[i]->data, width_ * itemsize(buffers[i]->dtype)) &&
+           strides_divide(vectorised, i, 1, width_) && (other == nullptr || strides_divide(*other, i, 0, width_));
+  };
+  // A warp that stores its packs element by element writes each sector several times.
+  const bool stores_apart = other == nullptr && vectorised.strides[0][0] == 1 && !is_packed(0);
+  if (vectorised.sizes[0] % width_ != 0 || stores_apart) width_ = 1;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     const int64_t stride = vectorised.strides[i][0];
-    const bool packed = stride == 1 && aligned(buffers[i]->data, width_ * itemsize(buffers[i]->dtype)) &&
-                        strides_divide(vectorised, i, 1, width_) &&
-                        (other == nullptr || strides_divide(*other, i, 0, width_));
-    access_.push_back(width_ == 1 || packed ? Access::packed : stride == 0 ? Access::repeated : Access::strided);
+    access_.push_back(width_ == 1 || is_packed(i) ? Access::packed : stride == 0 ? Access::repeated : Access::strided);
   }
 }
 

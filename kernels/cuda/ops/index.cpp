@@ -54,18 +54,17 @@ Loop loop_over_items(const Indexing& indexing, bool by_lines) {
   return by_lines ? make_line_loop(shape, indexing.dim, buffers) : make_loop(shape, buffers);
 }
 
-/// Runs a kernel of device/ops/index.cuh on elements of the type `element`, with a thread for each item or line, or for
-/// `unroll` of them if the kernel takes that.
+/// Runs a kernel of device/ops/index.cuh, whose template arguments begin with `arguments`.
 void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines,
-                    std::string_view element, std::size_t entry_bytes, std::optional<int> unroll = {}) {
+                    std::string_view arguments, std::size_t entry_bytes) {
+  constexpr int64_t kSmall = 1 << 19;  // such a job waits for latency, so it is spread over the most threads
   if (numel(indexing.items.shape) == 0) return;
   const Loop loop = loop_over_items(indexing, by_lines);
-  const char* index = cuda::index_type({&loop});
-  const auto entry = unroll ? cuda::instance(name, element, index, loop.rank(), *unroll)
-                            : cuda::instance(name, element, index, loop.rank());
+  const int unroll = by_lines || loop.count() <= kSmall ? 1 : 4;
+  const auto entry = cuda::instance(name, arguments, cuda::index_type({&loop}), loop.rank(), unroll);
   cuda::with_size_class(loop.strides.size(), loop.rank(), [&]<int Class>() {
     cuda::launch(stream, "ops/index.cuh", entry,
-                 {.grid = {ceil_div(loop.count(), kThreads * unroll.value_or(1))}, .block = {kThreads}},
+                 {.grid = {ceil_div(loop.count(), kThreads * unroll)}, .block = {kThreads}},
                  index_params<Class>(stream, indexing, loop, by_lines, entry_bytes));
   });
 }
@@ -105,16 +104,46 @@ std::optional<Indexing> in_packs(Indexing indexing) {
   return indexing;
 }
 
-/// Runs a kernel that only copies, in packs if it can.
+/// Runs a kernel that only copies, in packs if it can. `more` are the template arguments after its element type.
 void launch_copying(CudaStream& stream, const char* name, const Indexing& indexing, bool by_lines,
-                    std::optional<int> unroll = {}) {
+                    const char* more = "") {
   const std::optional<Indexing> packed = in_packs(indexing);
   const DType dtype = indexing.items.dtype;
-  launch_indexed(stream, name, packed.value_or(indexing), by_lines, packed ? "uint4" : to_string(dtype),
-                 packed ? 16 : itemsize(dtype), unroll);
+  launch_indexed(stream, name, packed.value_or(indexing), by_lines,
+                 std::string(packed ? "uint4" : to_string(dtype)) + more, packed ? 16 : itemsize(dtype));
 }
 
-/// A scatter with a thread for each item, which writes only if no later item has its index.
+/// A scatter as a gather, for a table that is not much longer than the items: each entry finds the last item that names
+/// it. Items are numbered from 1, and an entry that keeps its 0 keeps its value.
+void scatter_by_entries(CudaStream& stream, const Indexing& indexing) {
+  const std::size_t dim = indexing.dim;
+  const Buffer distinct = indexing.distinct_lines();
+  const int64_t length = distinct.shape[dim];
+  Shape lines = distinct.shape;
+  lines[dim] = indexing.table.shape[dim];
+  const Scratch numbers(stream, length * sizeof(int64_t)), latest(stream, numel(lines) * sizeof(int64_t));
+  Buffer winners = dense_buffer(latest.data(), i64, lines);
+  fill(stream, Source::of(0), winners);
+  fill(stream, {.kind = Source::Kind::index, .buffer = dense_buffer(nullptr, i64, {length}), .first = 1},
+       dense_buffer(numbers.data(), i64, {length}));
+  Indexing claims = indexing;
+  claims.table = winners;
+  claims.index = distinct;
+  claims.items = {numbers.data(), i64, distinct.shape, Strides(lines.size(), 0)};
+  claims.items.strides[dim] = 1;
+  scatter_reduce(stream, claims, ReduceOp::max, false);
+
+  Buffer entries = indexing.table;
+  for (std::size_t d = 0; d < lines.size(); ++d) {
+    if (d != dim) entries.shape[d] = indexing.items.shape[d];
+    if (lines[d] == 1) winners.strides[d] = 0;
+  }
+  winners.shape = entries.shape;
+  launch_copying(stream, "gather", {indexing.call, indexing.items, winners, entries, dim, 1, length + 1}, false,
+                 ",true");
+}
+
+/// A scatter with a thread for each item, which writes only if a sort finds no later item with its index.
 void scatter_last_items(CudaStream& stream, Indexing indexing) {
   const Buffer distinct = indexing.distinct_lines();
   const int64_t count = numel(distinct.shape), length = distinct.shape[indexing.dim], size = indexing.size();
@@ -182,8 +211,7 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
 }  // namespace
 
 void gather(CudaStream& stream, const Indexing& indexing) {
-  constexpr int64_t kSmall = 1 << 20;  // such a job waits for latency, so it is spread over the most threads
-  launch_copying(stream, "gather", indexing, false, numel(indexing.items.shape) <= kSmall ? 1 : 4);
+  launch_copying(stream, "gather", indexing, false, ",false");
 }
 
 void scatter_add(CudaStream& stream, const Indexing& indexing, bool ordered) {
@@ -195,11 +223,13 @@ void scatter_add(CudaStream& stream, const Indexing& indexing, bool ordered) {
 
 void scatter(CudaStream& stream, const Indexing& indexing) {
   constexpr int64_t kShortLine = 16;  // one thread writes it in order sooner than it could be sorted
+  constexpr int64_t kMostEntriesForItem = 2;
   const Buffer& items = indexing.items;
   if (numel(items.shape) == 0) return;
   const bool all_equal = items.strides[indexing.dim] == 0;
-  if (!all_equal && items.shape[indexing.dim] > kShortLine) return scatter_last_items(stream, indexing);
-  launch_copying(stream, "scatter", indexing, !all_equal);
+  const int64_t length = items.shape[indexing.dim], entries = indexing.table.shape[indexing.dim];
+  if (all_equal || length <= kShortLine) return launch_copying(stream, "scatter", indexing, !all_equal);
+  entries <= kMostEntriesForItem* length ? scatter_by_entries(stream, indexing) : scatter_last_items(stream, indexing);
 }
 
 void scatter_reduce(CudaStream& stream, const Indexing& indexing, ReduceOp reduce, bool ordered) {

@@ -80,6 +80,17 @@ TEST_CASE("histograms, searches and gathers of many elements", "[large][gpu]") {
       {randn({5, 3, 300, 301})});
 }
 
+TEST_CASE("the last of equal indices wins among many, and sums lose none", "[large][gpu]") {
+  manual_seed(10);
+  const auto writes = [](const List& x) {
+    const Tensor line = x[1][0], few = narrow(x[1], 1, 0, 20);
+    return List{scatter(x[0], 1, x[1], x[2]), scatter(x[0], 1, few, x[2]), scatter_add(x[0], 1, x[1], x[2]),
+                index_copy(transpose(x[0], 0, 1).contiguous(), 0, line, transpose(x[2], 0, 1).contiguous())};
+  };
+  const auto whole = [](const Shape& shape) { return randint(-3, 4, shape).to(f32); };
+  check_like_cpu(writes, {whole({1000, 700}), randint(0, 700, {999, 601}), whole({1000, 601})});
+}
+
 TEST_CASE("a thread resamples several planes", "[large][gpu]") {
   manual_seed(4);
   const auto resized = [](const List& x) {

@@ -1,6 +1,6 @@
-// Gather and the scatters. A thread takes a few items, or a whole line of them when they must come in a fixed order. It
-// reads the item's index, reports it if it is out of range, and otherwise copies from the table or writes into it.
-// So that the last of equal indices wins in a long line too, the line is sorted and the others are dropped first.
+// Gather, the scatters and the binary search. A thread takes a few items, or one whole line of them when they must come
+// in a fixed order. It reads each item's index, reports it if it is out of range, and otherwise copies from the table
+// or writes into it.
 #pragma once
 
 #include "kernels/cuda/device/common/common.cuh"
@@ -8,52 +8,58 @@
 
 namespace ferry::device {
 
-/// Calls `visit(item, table element)` along this thread's line. The element is null where the index is bad, or
-/// names an entry of another rank.
-template <class Item, class Entry, class I, int Rank, int Class, class Visit>
-void for_each_pair(const IndexParams<Class>& p, Visit visit) {
+/// For U lines, a block's width apart, calls `write(item, entry, read(item, entry))` along each. All loads of one step
+/// are issued together. The table's entry is null where the index is bad, or names one that this table does not hold.
+template <class Item, class Entry, class I, int Rank, int U, int Class, class Read, class Write>
+__forceinline__ void for_each_pair(const IndexParams<Class>& p, Read read, Write write) {
   Item* items = p.items;
   const i64* index = p.index;
   Entry* table = p.table;
-  const I position = I(blockIdx.x) * I(blockDim.x) + I(threadIdx.x);
-  if (position >= p.loop.count) return;
-  I offsets[3] = {};
-  advance<Rank, 1>(p.loop, position, offsets);
+  const I first = I(blockIdx.x) * I(blockDim.x) * U + I(threadIdx.x), count = I(p.loop.count);
+  if (first >= count) return;
+  const auto exists = [&](int u) { return first + u * I(blockDim.x) < count; };
+  I offsets[U][3] = {};
+#pragma unroll
+  for (int u = 0; u < U; ++u) advance<Rank, 1>(p.loop, exists(u) ? first + u * I(blockDim.x) : first, offsets[u]);
 #pragma unroll 1  // most lines are one item long
-  for (i64 i = 0; i < p.length; ++i) {
-    const i64 chosen = index[offsets[1] + i * p.index_stride];
-    visit(items[offsets[0] + i * p.item_stride],
-          p.reporter.accepts(chosen, p.table_size) ? table + offsets[2] + chosen * p.table_stride : nullptr);
+  for (i64 i = 0; i < (U > 1 ? 1 : p.length); ++i) {
+    const auto item = [&](int u) -> Item& { return items[offsets[u][0] + i * p.item_stride]; };
+    i64 chosen[U];
+    Entry* entries[U];
+    decltype(read(*items, table)) values[U];
+#pragma unroll
+    for (int u = 0; u < U; ++u) chosen[u] = index[offsets[u][1] + i * p.index_stride];
+#pragma unroll
+    for (int u = 0; u < U; ++u)
+      entries[u] =
+          p.reporter.accepts(chosen[u], p.table_size) ? table + offsets[u][2] + chosen[u] * p.table_stride : nullptr;
+#pragma unroll
+    for (int u = 0; u < U; ++u) values[u] = read(item(u), entries[u]);
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      if (exists(u)) write(item(u), entries[u], values[u]);
+    }
   }
 }
 
-/// A thread takes U items, a block's width apart, and waits for memory twice: for all their indices, then their
-/// entries.
-template <class T, class I, int Rank, int U>
+/// Calls `write(entry, item)` for each entry that the table holds.
+template <class T, class Entry, class I, int Rank, int U, int Class, class Write>
+__forceinline__ void for_each_held(const IndexParams<Class>& p, Write write) {
+  for_each_pair<const T, Entry, I, Rank, U>(
+      p, [](const T& item, Entry* /*entry*/) { return item; },
+      [&](const T& /*item*/, Entry* entry, const T& value) {
+        if (entry != nullptr) write(entry, value);
+      });
+}
+
+/// An item whose entry the table does not hold becomes zero, unless it is `Kept`.
+template <class T, bool Kept, class I, int Rank, int U>
 __global__ void gather(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  T* items = p.items;
-  const i64* index = p.index;
-  const T* table = p.table;
-  const I first = I(blockIdx.x) * I(blockDim.x) * U + I(threadIdx.x), count = I(p.loop.count);
-  if (first >= count) return;
-  I offsets[U][3] = {};
-  i64 chosen[U];
-#pragma unroll
-  for (int u = 0; u < U; ++u) {
-    const I position = first + u * I(blockDim.x);
-    advance<Rank, 1>(p.loop, position < count ? position : first, offsets[u]);
-    chosen[u] = index[offsets[u][1]];
-  }
-  bool held[U];
-#pragma unroll
-  for (int u = 0; u < U; ++u) held[u] = p.reporter.accepts(chosen[u], p.table_size);
-  T entries[U];
-#pragma unroll
-  for (int u = 0; u < U; ++u) entries[u] = held[u] ? table[offsets[u][2] + chosen[u] * p.table_stride] : T{};
-#pragma unroll
-  for (int u = 0; u < U; ++u) {
-    if (first + u * I(blockDim.x) < count) items[offsets[u][0]] = entries[u];
-  }
+  for_each_pair<T, const T, I, Rank, U>(
+      p, [](T& /*item*/, const T* entry) { return entry != nullptr ? *entry : T{}; },
+      [](T& item, const T* entry, const T& value) {
+        if (!Kept || entry != nullptr) item = value;
+      });
 }
 
 template <class W>
@@ -65,10 +71,11 @@ void add_atomically(W* total, W term) {
   }
 }
 
-template <class T, class I, int Rank>
+/// Zeros are left out: a masked gradient has many of them for one entry.
+template <class T, class I, int Rank, int U>
 __global__ void scatter_add(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  for_each_pair<const T, Wide<T>, I, Rank>(p, [](const T& item, Wide<T>* entry) {
-    if (entry != nullptr) add_atomically(entry, convert<Wide<T>>(item));
+  for_each_held<T, Wide<T>, I, Rank, U>(p, [](Wide<T>* entry, const T& item) {
+    if (const Wide<T> term = convert<Wide<T>>(item); term != 0) add_atomically(entry, term);
   });
 }
 
@@ -96,18 +103,15 @@ __global__ void scatter_add_by_blocks(const __grid_constant__ IndexParams<size_c
   }
 }
 
-template <class T, class I, int Rank>
+template <class T, class I, int Rank, int U>
 __global__ void scatter_add_in_order(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  for_each_pair<const T, Wide<T>, I, Rank>(p, [](const T& item, Wide<T>* entry) {
-    if (entry != nullptr) *entry = scalar::add(*entry, convert<Wide<T>>(item));
-  });
+  for_each_held<T, Wide<T>, I, Rank, U>(
+      p, [](Wide<T>* entry, const T& item) { *entry = scalar::add(*entry, convert<Wide<T>>(item)); });
 }
 
-template <class T, class I, int Rank>
+template <class T, class I, int Rank, int U>
 __global__ void scatter(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  for_each_pair<const T, T, I, Rank>(p, [](const T& item, T* entry) {
-    if (entry != nullptr) *entry = item;
-  });
+  for_each_held<T, T, I, Rank, U>(p, [](T* entry, const T& item) { *entry = item; });
 }
 
 /// Copies the indices, with `size` in place of each that is bad or that comes again later in its row.
@@ -121,21 +125,24 @@ __global__ void drop_overwritten(const __grid_constant__ DropOverwrittenParams p
   kept[at] = p.reporter.accepts(chosen, p.size) && !comes_again ? chosen : p.size;
 }
 
-template <class T, scalar::ReduceOp F, class I, int Rank>
+template <class T, scalar::ReduceOp F, class I, int Rank, int U>
 __global__ void scatter_reduce(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
   using Bits = scalar::Choose<sizeof(T) == 4, u32, u64>;
-  for_each_pair<const T, Bits, I, Rank>(p, [](const T& item, Bits* entry) {
-    if (entry == nullptr) return;
-    Bits found = *entry, expected, reduced;
-    do {
-      expected = found;
-      T value;
-      memcpy(&value, &expected, sizeof(T));
-      value = scalar::reduce_pair<F>(value, item);
-      memcpy(&reduced, &value, sizeof(T));
-      if ((F == ReduceOp::min || F == ReduceOp::max) && reduced == expected) return;  // it only gets more extreme
-      found = atomicCAS(entry, expected, reduced);
-    } while (found != expected);
+  for_each_held<T, Bits, I, Rank, U>(p, [](Bits* entry, const T& item) {
+    if constexpr (kSame<T, i64> && F == ReduceOp::max) {
+      atomicMax(reinterpret_cast<i64*>(entry), item);
+    } else {
+      Bits found = *entry, expected, reduced;
+      do {
+        expected = found;
+        T value;
+        memcpy(&value, &expected, sizeof(T));
+        value = scalar::reduce_pair<F>(value, item);
+        memcpy(&reduced, &value, sizeof(T));
+        if ((F == ReduceOp::min || F == ReduceOp::max) && reduced == expected) return;  // it only gets more extreme
+        found = atomicCAS(entry, expected, reduced);
+      } while (found != expected);
+    }
   });
 }
 

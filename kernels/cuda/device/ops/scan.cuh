@@ -115,21 +115,26 @@ __global__ void __launch_bounds__(kScanThreads)
   P own[1];
   const i64 end = minimum((chunk + 1) * p.chunk, p.length);
   for (i64 start = chunk * p.chunk; start < end; start += Size * kScanRounds) {
+    // Places within a tile take 32 bits.
+    const int in_tile = int(minimum<i64>(end - start, Size * kScanRounds));
+    const In* tile_in = in + start * p.in_stride;
     W values[kScanRounds];
     P tile[kScanRounds];
 #pragma unroll
     for (int round = 0; round < kScanRounds; ++round) {
-      const i64 wanted = start + Team::template place<kScanRounds>(round), i = minimum(wanted, end - 1);
-      values[round] = convert<W>(in[i * p.in_stride]);
+      const int wanted = Team::template place<kScanRounds>(round), place = min(wanted, in_tile - 1);
+      const i64 i = start + place;
+      values[round] = convert<W>(tile_in[place * p.in_stride]);
       const W factor = F == Running::linear && i > 0 ? convert<W>(factors[offsets[2] + (i - 1) * p.extra_stride]) : 0;
-      tile[round] = wanted < end ? P::of(values[round], factor, i) : P();
+      tile[round] = wanted < in_tile ? P::of(values[round], factor, i) : P();
       if constexpr (kInAnyOrder) own[0] = own[0].then(tile[round]);
     }
     if constexpr (!kInAnyOrder) Team::scan(tile, carried);
 #pragma unroll
     for (int round = 0; round < kScanRounds; ++round) {
-      const i64 i = start + Team::template place<kScanRounds>(round);
-      if (Totals || i >= end) continue;
+      const int place = Team::template place<kScanRounds>(round);
+      const i64 i = start + place;
+      if (Totals || place >= in_tile) continue;
       const P& prefix = tile[round];
       if constexpr (F == Running::count) {
         if (values[round] != 0 && prefix.total <= p.listed) out[(prefix.total - 1) * p.out_stride] = i;
