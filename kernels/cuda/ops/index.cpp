@@ -64,7 +64,9 @@ void launch_indexed(CudaStream& stream, const char* name, const Indexing& indexi
   const auto entry = cuda::instance(name, arguments, cuda::index_type({&loop}), loop.rank(), unroll);
   cuda::with_size_class(loop.strides.size(), loop.rank(), [&]<int Class>() {
     cuda::launch(stream, "ops/index.cuh", entry,
-                 {.grid = {ceil_div(loop.count(), kThreads * unroll)}, .block = {kThreads}},
+                 {.grid = {ceil_div(loop.count(), kThreads * unroll)},
+                  .block = {kThreads},
+                  .placement = {cuda::Start::among_early}},
                  index_params<Class>(stream, indexing, loop, by_lines, entry_bytes));
   });
 }

@@ -3,7 +3,7 @@
 // or writes into it.
 #pragma once
 
-#include "kernels/cuda/device/common/common.cuh"
+#include "kernels/cuda/device/common/overlap.cuh"
 #include "kernels/cuda/device/params/index.cuh"
 
 namespace ferry::device {
@@ -12,6 +12,8 @@ namespace ferry::device {
 /// are issued together. The table's entry is null where the index is bad, or names one that this table does not hold.
 template <class Item, class Entry, class I, int Rank, int U, int Class, class Read, class Write>
 __forceinline__ void for_each_pair(const IndexParams<Class>& p, Read read, Write write) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
   Item* items = p.items;
   const i64* index = p.index;
   Entry* table = p.table;
