@@ -21,8 +21,11 @@ void argsort(CudaStream& stream, const Sorting& sorting) {
   }
   const std::size_t key_bytes = std::max<std::size_t>(itemsize(dtype), 4);
   const char* key_type = key_bytes == 8 ? "u64" : "u32";
+  // Few entries leave the GPU idle, so they gain by smaller tiles on more SMs, and by fewer merges of more runs.
+  const int64_t threads = rows * columns <= kFewEntries ? 32 : kSortThreads;
+  const int64_t of_block = threads * device::kSortedByThread;
   const auto tile = static_cast<int64_t>(
-      std::bit_ceil<std::uint64_t>(std::clamp<int64_t>(columns, device::kSortedByThread, kSortTile)));
+      std::bit_ceil<std::uint64_t>(std::clamp<int64_t>(columns, device::kSortedByThread, of_block)));
   const std::size_t bytes = rows * columns * 2 * key_bytes;
   const Scratch first(stream, columns > tile ? bytes : 0), second(stream, columns > 2 * tile ? bytes : 0);
   // After the pass, runs are `sorted` long.
@@ -38,11 +41,10 @@ void argsort(CudaStream& stream, const Sorting& sorting) {
   };
 
   void *from = first.data(), *to = second.data();
-  cuda::launch(stream, "ops/sort.cuh", cuda::instance("sort_tiles", dtype, key_type),
-               {.grid = {ceil_div(rows * ceil_div(columns, tile), kSortTile / tile)}, .block = {kSortThreads}},
+  cuda::launch(stream, "ops/sort.cuh", cuda::instance("sort_tiles", dtype, key_type, threads),
+               {.grid = {ceil_div(rows * ceil_div(columns, tile), of_block / tile)}, .block = {threads}},
                pass(sorting.values.data, from, tile, tile));
   for (int64_t run = tile; run < columns; std::swap(from, to)) {
-    // Few entries leave the GPU idle, so they gain by fewer merges of more runs.
     const int64_t entries = rows * ceil_div(columns, run) * std::min(run, kept);
     const int64_t merged = run * (entries <= kFewEntries ? kRankedWays : 2);
     if (entries <= kFewEntries) {

@@ -57,10 +57,10 @@ void put(const SortParams& p, Ranked<Key> entry, i64 row, i64 place) {
 }
 
 /// A block's entries in shared memory. A gap after each thread's share keeps the shares in different banks.
-template <class Key>
+template <class Key, int Threads = kSortThreads>
 struct SortTile {
   using Share = Ranked<Key>[kSortedByThread];
-  Ranked<Key> entries[kSortTile + kSortThreads];
+  Ranked<Key> entries[Threads * (kSortedByThread + 1)];
 
   Ranked<Key>& operator[](u32 place) { return entries[place + place / kSortedByThread]; }
 
@@ -97,19 +97,19 @@ struct SortTile {
   }
 };
 
-/// `run` is a power of two from kSortedByThread to kSortTile. A row's last run may be short.
-template <class T, class Key>
-__global__ void __launch_bounds__(kSortThreads) sort_tiles(const __grid_constant__ SortParams p) {
+/// `run` is a power of two from kSortedByThread to a block's entries. A row's last run may be short.
+template <class T, class Key, int Threads>
+__global__ void __launch_bounds__(Threads) sort_tiles(const __grid_constant__ SortParams p) {
   const T* __restrict__ values = p.from;
-  __shared__ SortTile<Key> tile;
+  constexpr int kEntries = Threads * kSortedByThread;
+  __shared__ SortTile<Key, Threads> tile;
   // A block has several whole rows, or one run of a row.
   const int run = int(p.run), bits = __ffs(run) - 1;
   const u32 runs_of_row = u32((p.columns + run - 1) >> bits);
-  const i64 first_row = i64(blockIdx.x / runs_of_row) * (kSortTile >> bits),
-            start = i64(blockIdx.x % runs_of_row) * run;
+  const i64 first_row = i64(blockIdx.x / runs_of_row) * (kEntries >> bits), start = i64(blockIdx.x % runs_of_row) * run;
 #pragma unroll
   for (int i = 0; i < kSortedByThread; ++i) {
-    const int place = i * kSortThreads + threadIdx.x;
+    const int place = i * Threads + threadIdx.x;
     const i64 row = first_row + (place >> bits), column = start + (place & (run - 1));
     const Key key = key_of<Key>(values[minimum(row, p.rows - 1) * p.columns + minimum(column, p.columns - 1)]);
     tile[place] = column < p.columns ? Ranked<Key>{u32(column), p.descending ? ~key : key} : Ranked<Key>::absent();
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_tiles(const __grid_constant
     tile.merge(first, first + sorted, first + 2 * sorted, own_first - first, own);
     tile.replace_with(own);
   }
-  for (int place = threadIdx.x; place < kSortTile; place += kSortThreads) {
+  for (int place = threadIdx.x; place < kEntries; place += Threads) {
     const i64 row = first_row + (place >> bits), rank = place & (run - 1);
     if (row < p.rows && rank < p.kept && start + rank < p.columns) put(p, tile[place], row, start + rank);
   }
