@@ -1,5 +1,6 @@
 #include "kernels/cuda/runtime/compiler.h"
 
+#include <dlfcn.h>
 #include <nvrtc.h>
 
 #include <algorithm>
@@ -35,6 +36,14 @@ struct Nvrtc {
   FERRY_IMPORT(nvrtcGetLoweredName);
   FERRY_IMPORT(nvrtcGetCUBINSize);
   FERRY_IMPORT(nvrtcGetCUBIN);
+
+  /// NVRTC opens its built-ins by name, and the one in CUDA 13.0's wheel does not look beside itself for them.
+  Nvrtc() {
+    int major = 0, minor = 0;
+    nvrtcVersion(&major, &minor);
+    const std::string path = library.path(), folder = path.substr(0, path.rfind('/') + 1);
+    dlopen(concat(folder, "libnvrtc-builtins.so.", major, '.', minor).c_str(), RTLD_LAZY);
+  }
 };
 
 const Nvrtc& nvrtc() {
@@ -127,6 +136,9 @@ Cubin compile_cached(const KernelSource& source, int architecture, const std::st
   static const std::string& toolchain = immortal<std::string>(describe_toolchain());
   const std::string key =
       concat(toolchain, " sm_", architecture, ' ', source.contract, '\n', source.entry, '\n', source.code);
+  // The devices of a group ask for the same kernels at once. All but the first then find them in the cache.
+  static auto& turns = immortal<std::array<std::mutex, 1024>>();
+  const std::lock_guard turn(turns[std::hash<std::string>()(key) % turns.size()]);
   const DiskCache cache(directory);
   if (const auto stored = cache.read(key)) {
     const std::size_t split = stored->find('\n');
