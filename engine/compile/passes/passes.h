@@ -65,6 +65,9 @@ void fuse_tiny_chains(Program& program);
 /// Lets a fusion write over an input that nothing reads later.
 void reuse_buffers(Program& program);
 
+/// Leaves a gap after each row of a temporary, where that gives a matmul aligned rows.
+void align_rows(Program& program);
+
 /// Starts each large fusion at the end of its input that was touched last, which is still in the cache.
 void choose_directions(Program& program);
 
@@ -97,6 +100,7 @@ inline constexpr Pass kPipeline[] = {
     {"fuse", fuse},
     {"fuse_tiny_chains", fuse_tiny_chains, true},
     {"reuse_buffers", reuse_buffers, true},
+    {"align_rows", align_rows},
     {"choose_directions", choose_directions, true},
     {"fuse_horizontally", fuse_horizontally, true},
 };

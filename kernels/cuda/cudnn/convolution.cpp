@@ -16,7 +16,7 @@ constexpr std::size_t kLeastWorkspace = 64 << 20;
 struct Problem {
   Convolution::Role result;
   DType dtype;
-  std::array<std::array<int64_t, 4>, 3> shapes;
+  std::array<std::array<int64_t, 5>, 3> shapes;  // planes leave the last size zero
   Taps taps;
   bool channels_last, deterministic;
   bool widens;  // whether an f32 result is made of half values
@@ -62,12 +62,27 @@ Descriptor describe_tensor(const Buffer& buffer, int64_t id) {
       .finalize();
 }
 
+/// A problem's taps along each of its spatial dims.
+struct SpatialTaps {
+  explicit SpatialTaps(const Problem& problem) {
+    const Taps& taps = problem.taps;
+    const auto add = [&](int64_t apart, int64_t margin, int64_t gap) {
+      stride.push_back(apart);
+      padding.push_back(margin);
+      dilation.push_back(gap);
+    };
+    if (problem.shapes[x].back() > 0) add(taps.depth.stride, taps.depth.padding, taps.depth.dilation);
+    for (const std::size_t side : {0, 1}) add(taps.stride[side], taps.padding[side], taps.dilation[side]);
+  }
+  Shape stride, padding, dilation;
+};
+
 /// cuDNN finds the groups from the shapes.
-Descriptor describe_taps(const Taps& taps, DType dtype) {
+Descriptor describe_taps(const SpatialTaps& taps, DType dtype) {
   return Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
       .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, data_type(wide(dtype)))
       .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)
-      .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t{2})
+      .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, CUDNN_TYPE_INT64, int64_t{std::ssize(taps.stride)})
       .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, taps.padding)
       .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, taps.padding)
       .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, taps.dilation)
@@ -76,8 +91,8 @@ Descriptor describe_taps(const Taps& taps, DType dtype) {
 }
 
 Descriptor make_graph(const Session& session, const Problem& problem, const StagedTensors& tensors) {
-  for (std::size_t side = 0; side < 2; ++side) {
-    const Taps& taps = problem.taps;
+  const SpatialTaps taps(problem);
+  for (std::size_t side = 0; side < taps.stride.size(); ++side) {
     const auto size = [&](std::size_t role) { return problem.shapes[role][2 + side]; };
     const int64_t room = size(x) + 2 * taps.padding[side] - (size(w) - 1) * taps.dilation[side] - 1;
     if (room / taps.stride[side] + 1 != size(y)) throw Refusal("cuDNN takes no output padding as large as the stride");
@@ -85,7 +100,7 @@ Descriptor make_graph(const Session& session, const Problem& problem, const Stag
   const Names& names = kNames[problem.result];
   Descriptor operation(names.operation);
   for (const auto role : {x, w, y}) operation.set(names.tensors[role], describe_tensor(tensors[role], role));
-  operation.set(names.taps, describe_taps(problem.taps, problem.dtype));
+  operation.set(names.taps, describe_taps(taps, problem.dtype));
   if (problem.dtype == f64) {
     operation.set(names.alpha, CUDNN_TYPE_DOUBLE, 1.0).set(names.beta, CUDNN_TYPE_DOUBLE, 0.0);
   } else {
@@ -112,9 +127,8 @@ Wishes wishes_for(const Problem& problem, const StagedTensors& tensors) {
     key += concat(' ', tensors[role].shape);
     bytes += numel(tensors[role].shape) * itemsize(problem.dtype);
   }
-  for (const Sides& sides : {problem.taps.stride, problem.taps.padding, problem.taps.dilation}) {
-    key += concat(' ', sides[0], ',', sides[1]);
-  }
+  const SpatialTaps taps(problem);
+  key += concat(' ', taps.stride, taps.padding, taps.dilation);
   const int64_t window = numel(tensors[w].shape) / tensors[w].shape[0];
   const double work = static_cast<double>(numel(tensors[y].shape)) * static_cast<double>(window);
   // The workspace has room for copies of the tensors in another layout, or with padded channels.
@@ -136,7 +150,7 @@ bool convolve_as(CudaStream& stream, const Convolution& convolution, DType dtype
                   widens,
                   convolution.tf32 && dtype == f32};
   const StagedTensors tensors(stream, convolution, problem.dtype, problem.channels_last);
-  for (const auto role : {x, w, y}) std::copy_n(tensors[role].shape.begin(), 4, problem.shapes[role].begin());
+  for (const auto role : {x, w, y}) std::ranges::copy(tensors[role].shape, problem.shapes[role].begin());
   const std::array addresses{tensors[x].data, tensors[w].data, tensors[y].data};
 
   const Plan* plan = find_plan<Plan>(session, problem, [&] {

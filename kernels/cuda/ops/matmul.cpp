@@ -10,6 +10,7 @@
 #include <mutex>
 #include <vector>
 
+#include "kernels/cuda/ops/aligned_matmul.h"
 #include "kernels/cuda/ops/few_rows_matmul.h"
 #include "kernels/cuda/runtime/gpu.h"
 #include "kernels/cuda/runtime/tuning.h"
@@ -282,7 +283,7 @@ void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& 
                   out.shape[0],
                   describe(b.buffer, b.transposed, b.leading),
                   describe(a.buffer, a.transposed, a.leading),
-                  describe(out, false, out.shape[2]),
+                  describe(out, false, std::max(out.shape[2], out.strides[1])),
                   operands.bias != nullptr && !operands.accumulates() && alignment_of(operands.bias) >= 16,
                   operands.timed && is_worth_timing(operands)};
   problem.tf32 = operands.tf32 && problem.dtype == f32;
@@ -306,6 +307,8 @@ void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& 
 }  // namespace
 
 void matmul(CudaStream& stream, const Matmul& operands) {
+  if (cuda::try_aligned_matmul(stream, operands, [](CudaStream& on, const Matmul& part) { call_library(on, part); }))
+    return;
   if (operands.accumulates()) return call_library(stream, operands);
   if (numel(operands.out.shape) <= kMostTerms / operands.a.shape[2]) return sum_terms(stream, operands);
   if (cuda::try_few_rows_matmul(stream, operands)) return;

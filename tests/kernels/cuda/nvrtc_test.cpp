@@ -6,17 +6,21 @@
 #include "kernels/cuda/codegen/pointwise.h"
 #include "kernels/cuda/device/params/attention.cuh"
 #include "kernels/cuda/device/params/convolution.cuh"
+#include "kernels/cuda/device/params/ctc.cuh"
 #include "kernels/cuda/device/params/few_queries.cuh"
 #include "kernels/cuda/device/params/few_rows.cuh"
 #include "kernels/cuda/device/params/global_norm.cuh"
+#include "kernels/cuda/device/params/grouped_matmul.cuh"
 #include "kernels/cuda/device/params/index.cuh"
 #include "kernels/cuda/device/params/pool.cuh"
 #include "kernels/cuda/device/params/quantize.cuh"
 #include "kernels/cuda/device/params/row_norm.cuh"
+#include "kernels/cuda/device/params/scan.cuh"
 #include "kernels/cuda/device/params/softmax.cuh"
 #include "kernels/cuda/device/params/sort.cuh"
 #include "kernels/cuda/device/params/stall.cuh"
 #include "kernels/cuda/device/params/transpose.cuh"
+#include "kernels/cuda/device/params/weighted_gather.cuh"
 #include "kernels/support/library.h"
 #include "tests/support/testing.h"
 
@@ -104,13 +108,13 @@ TEST_CASE("hand-written kernels compile, and take their structs", "[nvrtc]") {
            written<device::SoftmaxParams>("ops/softmax.cuh", "softmax_short<bf16, 8, 4, false>"),
            written<device::SoftmaxParams>("ops/softmax.cuh", "softmax_long<f64, 1, 4, true>"),
            written<device::CrossEntropyParams>("ops/softmax.cuh", "cross_entropy<f16, 8, 4>"),
-           written<device::IndexParams<0>>("ops/index.cuh", "gather<uint4, i32, 2>"),
-           written<device::IndexParams<0>>("ops/index.cuh", "scatter_add<u8, i64, 1>"),
-           written<device::IndexParams<0>>("ops/index.cuh", "scatter_add_in_order<bf16, i32, 1>"),
-           written<device::IndexParams<0>>("ops/index.cuh", "scatter<uint4, i32, 2>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "gather<uint4, true, i32, 2, 4>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "scatter_add<u8, i64, 1, 4>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "scatter_add_in_order<bf16, i32, 1, 1>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "scatter<uint4, i32, 2, 1>"),
            written<device::DropOverwrittenParams>("ops/index.cuh", "drop_overwritten"),
-           written<device::IndexParams<0>>("ops/index.cuh", "scatter_reduce<f32, ReduceOp::max, i32, 2>"),
-           written<device::IndexParams<0>>("ops/index.cuh", "scatter_reduce<i64, ReduceOp::prod, i64, 1>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "scatter_reduce<f32, ReduceOp::max, i32, 2, 4>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "scatter_reduce<i64, ReduceOp::prod, i64, 1, 1>"),
            written<device::AddRowsParams>("ops/add_rows.cuh", "add_rows<bf16, 4, 256>"),
            written<device::AddRowsParams>("ops/add_rows.cuh", "add_rows<f64, 1, 128>"),
            written<device::RowNormParams>("ops/row_norm.cuh", "row_norm<bf16, f32, f32, f16, 8, 3, true>"),
@@ -121,13 +125,23 @@ TEST_CASE("hand-written kernels compile, and take their structs", "[nvrtc]") {
                                        "pool_max<bf16, 8, i32, Window::sliding, u8, Taps<3, 2, 1>, Taps<3, 2, 1>>"),
            written<device::PoolParams>("ops/pool.cuh",
                                        "unpool_max<f64, 1, i64, Window::adaptive, i32, Taps<1, 1, 1>, Taps<1, 1, 1>>"),
-           written<device::CumsumParams<0>>("ops/cumsum.cuh", "cumsum_by_thread<i64, 2>"),
-           written<device::CumsumParams<0>>("ops/cumsum.cuh", "cumsum_by_block<f16, 1>"),
-           written<device::SortParams>("ops/sort.cuh", "sort_tiles<bf16, 1024>"),
-           written<device::SortParams>("ops/sort.cuh", "sort_tiles<u32, 1024>"),
+           written<device::PoolParams>("ops/pool.cuh", "resample<f32, 1, i32, Window::antialiased_cubic, true, 8>"),
+           written<device::PrefixScanParams<0>>("ops/scan.cuh", "prefix_scan<Running::linear, f16, f64, 2, 1, false>"),
+           written<device::PrefixScanParams<0>>("ops/scan.cuh", "prefix_scan<Running::max, f32, f32, 1, 32, false>"),
+           written<device::PrefixScanParams<0>>("ops/scan.cuh", "prefix_scan<Running::count, bool, i64, 1, 256, true>"),
+           written<device::SearchParams>("ops/index.cuh", "count_before<bf16, true>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "scatter_add_by_blocks<i64, true>"),
+           written<device::CtcParams>("ops/ctc.cuh", "sum_alignments<f32>"),
+           written<device::WeightedGatherParams>("ops/weighted_gather.cuh", "gather_taps<bf16, f32, u32, 4, true>"),
+           written<device::WeightedGatherParams>("ops/weighted_gather.cuh", "scatter_taps<f64, f64, u64, 3, false>"),
+           written<device::WeightedGatherParams>("ops/weighted_gather.cuh", "weigh_taps<f16, f16, u32>"),
+           written<device::GroupedMatmulParams>("ops/grouped_matmul.cuh", "multiply_runs<bf16, Terms::along>"),
+           written<device::GroupedMatmulParams>("ops/grouped_matmul.cuh", "contract_runs<f16>"),
+           written<device::SortParams>("ops/sort.cuh", "sort_tiles<bf16, u32, 32>"),
+           written<device::SortParams>("ops/sort.cuh", "merge_pairs<u64>"),
            written<device::TransposeParams<0>>("ops/transpose.cuh", "transpose<i16, u32, 2>"),
-           written<device::IndexParams<0>>("ops/index.cuh", "scatter_add<i8, i32, 1>"),
-           written<device::SortParams>("ops/sort.cuh", "merge_runs<i64, 16>"),
+           written<device::IndexParams<0>>("ops/index.cuh", "scatter_add<i8, i32, 1, 1>"),
+           written<device::SortParams>("ops/sort.cuh", "merge_by_ranks<u32>"),
            written<device::Im2colParams>("ops/im2col.cuh", "unfold<uint4>"),
            written<device::Im2colParams>("ops/im2col.cuh", "unfold<bf16>"),
            written<device::Im2colParams>("ops/im2col.cuh", "fold_patches<f64>"),
@@ -168,7 +182,7 @@ TEST_CASE("a kernel that does not take the host's struct does not compile", "[nv
                             {"static assertion failed", "does not take the struct"});
   };
   CHECK(is_refused(written<device::CrossEntropyParams>("ops/softmax.cuh", "softmax_long<f32, 1, 4, true>")));
-  CHECK(is_refused(written<device::CumsumParams<0>>("ops/cumsum.cuh", "cumsum_by_thread<i64, 3>")));
+  CHECK(is_refused(written<device::IndexParams<0>>("ops/index.cuh", "scatter<i64, i32, 3, 1>")));
 
   const cuda::KernelSource stall = cuda::written_kernel("ops/stall.cuh", "stall");
   CHECK(is_refused(cuda::ParamsType{.type = &typeid(device::StallParams), .bytes = 4}.required_of(stall)));
