@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/runtime/simd.h"
 #include "kernels/cpu/runtime/threads.h"
 #include "kernels/cpu/runtime/types.h"
 
@@ -31,20 +32,21 @@ Taps list_taps(const Axis& axis, bool transposed) {
   Taps taps(transposed ? axis.inputs : axis.outputs);
   for (int output = 0; output < axis.outputs; ++output) {
     const scalar::Span span = axis.sources<Kind, Real>(output);
+    const double normalizer = axis.normalizer<Kind, Real>(output);
     for (int input = span.first; input < span.end; input += span.step) {
-      const double weight = axis.weight<Kind, Real>(output, input);
+      const double weight = axis.weight<Kind, Real>(output, input) * normalizer;
       if (weight != 0) taps[transposed ? input : output].push_back({transposed ? output : input, weight});
     }
   }
   return taps;
 }
 
-template <class Real>
-Taps list_taps(Window window, const Axis& axis, bool transposed) {
-  if (window == Window::sliding) return list_taps<Window::sliding, Real>(axis, transposed);
-  if (window == Window::adaptive) return list_taps<Window::adaptive, Real>(axis, transposed);
-  if (window == Window::nearest) return list_taps<Window::nearest, Real>(axis, transposed);
-  return list_taps<Window::linear, Real>(axis, transposed);
+template <class Real, Window Kind = Window::antialiased_cubic>
+Taps list_taps_of(Window window, const Axis& axis, bool transposed) {
+  if constexpr (Kind != Window::sliding) {
+    if (window != Kind) return list_taps_of<Real, Window{static_cast<int>(Kind) - 1}>(window, axis, transposed);
+  }
+  return list_taps<Kind, Real>(axis, transposed);
 }
 
 /// One pixel that is read for one that is written. Offsets count within the buffer.
@@ -59,8 +61,8 @@ struct Term {
 template <class T, class Add>
 void for_each_term(const Pooling& pooling, bool transposed, Wide<T> empty, const Add& add) {
   const Planes& planes = pooling.planes;
-  const Taps rows = list_taps<Wide<T>>(pooling.window, planes.rows, transposed);
-  const Taps columns = list_taps<Wide<T>>(pooling.window, planes.columns, transposed);
+  const Taps rows = list_taps_of<Wide<T>>(pooling.window, planes.rows, transposed);
+  const Taps columns = list_taps_of<Wide<T>>(pooling.window, planes.columns, transposed);
   const int height = static_cast<int>(rows.size()), width = static_cast<int>(columns.size());
   const int64_t from_height = transposed ? planes.rows.outputs : planes.rows.inputs, inner = planes.inner;
   const int from_width = transposed ? planes.columns.outputs : planes.columns.inputs;
@@ -87,6 +89,21 @@ void for_each_term(const Pooling& pooling, bool transposed, Wide<T> empty, const
       }
     }
   });
+}
+
+constexpr int64_t kFewestVectorised = 32;
+
+/// A store of a byte may change anything else, so without `__restrict` the loop would not vectorise.
+template <class T, class Mark>
+void keep_maxima(const T* __restrict values, Mark own, int64_t count, Wide<T>* __restrict best,
+                 Mark* __restrict winners) {
+  for (int64_t i = 0; i < count; ++i) {
+    const Wide<T> value = convert<Wide<T>>(values[i]), old = best[i];
+    const Mark holder = winners[i];
+    const bool wins = scalar::beats(value, old);
+    best[i] = wins ? value : old;
+    winners[i] = wins ? own : holder;
+  }
 }
 
 /// Calls `visit` with an element of the values' type and a pointer to the winners.
@@ -118,12 +135,8 @@ void pool_max(CpuStream& /*stream*/, const Pooling& pooling, const Winners& winn
       const auto own = static_cast<Mark>(term.row * winners.pitch + term.column);
       Mark* winner = marks + term.to_offset;
       if (term.first) std::fill_n(winner, inner, own);
-      for (int64_t i = 0; i < inner; ++i) {
-        const W value = convert<W>(from[i]);
-        const bool wins = scalar::beats(value, best[i]);
-        best[i] = wins ? value : best[i];
-        winner[i] = wins ? own : winner[i];
-      }
+      const auto compare = [=] { keep_maxima(from, own, inner, best, winner); };
+      inner >= kFewestVectorised ? cpu::vectorised(compare) : compare();
     };
     for_each_term<T>(pooling, false, -scalar::infinity<W>(), add);
   });

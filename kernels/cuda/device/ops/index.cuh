@@ -1,6 +1,6 @@
-// Gather and the scatters. A thread takes one item, or one whole line of items when they must come in a fixed order. It
-// reads the item's index, reports it if it is out of range, and otherwise copies from the table or writes into it.
-// So that the last of equal indices wins in a long line too, the line is sorted and the others are dropped first.
+// Gather, the scatters and the binary search. A thread takes a few items, or one whole line of them when they must come
+// in a fixed order. It reads each item's index, reports it if it is out of range, and otherwise copies from the table
+// or writes into it.
 #pragma once
 
 #include "kernels/cuda/device/common/overlap.cuh"
@@ -8,56 +8,112 @@
 
 namespace ferry::device {
 
-/// Calls `visit(item, table element)` along this thread's line. The element is null where the index is bad, or
-/// names an entry of another rank.
-template <class Item, class Entry, class I, int Rank, int Class, class Visit>
-void for_each_pair(const IndexParams<Class>& p, Visit visit) {
+/// For U lines, a block's width apart, calls `write(item, entry, read(item, entry))` along each. All loads of one step
+/// are issued together. The table's entry is null where the index is bad, or names one that this table does not hold.
+template <class Item, class Entry, class I, int Rank, int U, int Class, class Read, class Write>
+__forceinline__ void for_each_pair(const IndexParams<Class>& p, Read read, Write write) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   Item* items = p.items;
   const i64* index = p.index;
   Entry* table = p.table;
-  const I position = I(blockIdx.x) * I(blockDim.x) + I(threadIdx.x);
-  if (position >= p.loop.count) return;
-  I offsets[3] = {};
-  advance<Rank, 1>(p.loop, position, offsets);
+  const I first = I(blockIdx.x) * I(blockDim.x) * U + I(threadIdx.x), count = I(p.loop.count);
+  if (first >= count) return;
+  const auto exists = [&](int u) { return first + u * I(blockDim.x) < count; };
+  I offsets[U][3] = {};
+#pragma unroll
+  for (int u = 0; u < U; ++u) advance<Rank, 1>(p.loop, exists(u) ? first + u * I(blockDim.x) : first, offsets[u]);
 #pragma unroll 1  // most lines are one item long
-  for (i64 i = 0; i < p.length; ++i) {
-    const i64 chosen = index[offsets[1] + i * p.index_stride];
-    visit(items[offsets[0] + i * p.item_stride],
-          p.reporter.accepts(chosen, p.table_size) ? table + offsets[2] + chosen * p.table_stride : nullptr);
+  for (i64 i = 0; i < (U > 1 ? 1 : p.length); ++i) {
+    const auto item = [&](int u) -> Item& { return items[offsets[u][0] + i * p.item_stride]; };
+    i64 chosen[U];
+    Entry* entries[U];
+    decltype(read(*items, table)) values[U];
+#pragma unroll
+    for (int u = 0; u < U; ++u) chosen[u] = index[offsets[u][1] + i * p.index_stride];
+#pragma unroll
+    for (int u = 0; u < U; ++u)
+      entries[u] =
+          p.reporter.accepts(chosen[u], p.table_size) ? table + offsets[u][2] + chosen[u] * p.table_stride : nullptr;
+#pragma unroll
+    for (int u = 0; u < U; ++u) values[u] = read(item(u), entries[u]);
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      if (exists(u)) write(item(u), entries[u], values[u]);
+    }
   }
 }
 
-template <class T, class I, int Rank>
+/// Calls `write(entry, item)` for each entry that the table holds.
+template <class T, class Entry, class I, int Rank, int U, int Class, class Write>
+__forceinline__ void for_each_held(const IndexParams<Class>& p, Write write) {
+  for_each_pair<const T, Entry, I, Rank, U>(
+      p, [](const T& item, Entry* /*entry*/) { return item; },
+      [&](const T& /*item*/, Entry* entry, const T& value) {
+        if (entry != nullptr) write(entry, value);
+      });
+}
+
+/// An item whose entry the table does not hold becomes zero, unless it is `Kept`.
+template <class T, bool Kept, class I, int Rank, int U>
 __global__ void gather(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  for_each_pair<T, const T, I, Rank>(p, [](T& item, const T* entry) { item = entry ? *entry : T{}; });
+  for_each_pair<T, const T, I, Rank, U>(
+      p, [](T& /*item*/, const T* entry) { return entry != nullptr ? *entry : T{}; },
+      [](T& item, const T* entry, const T& value) {
+        if (!Kept || entry != nullptr) item = value;
+      });
 }
 
-template <class T, class I, int Rank>
+template <class W>
+void add_atomically(W* total, W term) {
+  if constexpr (kSame<W, i64>) {
+    atomicAdd(reinterpret_cast<u64*>(total), u64(term));
+  } else {
+    atomicAdd(total, term);
+  }
+}
+
+/// Zeros are left out: a masked gradient has many of them for one entry.
+template <class T, class I, int Rank, int U>
 __global__ void scatter_add(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  for_each_pair<const T, Wide<T>, I, Rank>(p, [](const T& item, Wide<T>* entry) {
-    if (entry == nullptr) return;
-    if constexpr (kReal<Wide<T>>) {
-      atomicAdd(entry, convert<Wide<T>>(item));
-    } else {
-      atomicAdd(reinterpret_cast<u64*>(entry), u64(convert<i64>(item)));
-    }
+  for_each_held<T, Wide<T>, I, Rank, U>(p, [](Wide<T>* entry, const T& item) {
+    if (const Wide<T> term = convert<Wide<T>>(item); term != 0) add_atomically(entry, term);
   });
 }
 
-template <class T, class I, int Rank>
+/// One long line of items for a short table, as in a histogram. So that not all threads queue for the same addresses,
+/// each block adds into a table of its own in shared memory first. If the items are all `Equal` it only counts them.
+template <class T, bool Equal>
+__global__ void scatter_add_by_blocks(const __grid_constant__ IndexParams<size_class(3, 1)> p) {
+  using Tally = Choose<Equal, u32, Wide<T>>;
+  extern __shared__ __align__(8) u8 own_table[];
+  Tally* tallies = reinterpret_cast<Tally*>(own_table);
+  const T* items = p.items;
+  const i64* index = p.index;
+  Wide<T>* table = p.table;
+  for (int bin = threadIdx.x; bin < p.table_size; bin += blockDim.x) tallies[bin] = 0;
+  __syncthreads();
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; i < p.length; i += i64(gridDim.x) * blockDim.x) {
+    const i64 chosen = index[i * p.index_stride];
+    const Tally term = Equal ? Tally(1) : convert<Tally>(items[i * p.item_stride]);
+    if (p.reporter.accepts(chosen, p.table_size)) add_atomically(tallies + (chosen - p.reporter.first), term);
+  }
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < p.table_size; bin += blockDim.x) {
+    const Wide<T> total = mul(Wide<T>(tallies[bin]), Equal ? convert<Wide<T>>(items[0]) : 1);
+    if (tallies[bin] != 0) add_atomically(table + (bin + p.reporter.first) * p.table_stride, total);
+  }
+}
+
+template <class T, class I, int Rank, int U>
 __global__ void scatter_add_in_order(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  for_each_pair<const T, Wide<T>, I, Rank>(p, [](const T& item, Wide<T>* entry) {
-    if (entry != nullptr) *entry = scalar::add(*entry, convert<Wide<T>>(item));
-  });
+  for_each_held<T, Wide<T>, I, Rank, U>(
+      p, [](Wide<T>* entry, const T& item) { *entry = scalar::add(*entry, convert<Wide<T>>(item)); });
 }
 
-template <class T, class I, int Rank>
+template <class T, class I, int Rank, int U>
 __global__ void scatter(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
-  for_each_pair<const T, T, I, Rank>(p, [](const T& item, T* entry) {
-    if (entry != nullptr) *entry = item;
-  });
+  for_each_held<T, T, I, Rank, U>(p, [](T* entry, const T& item) { *entry = item; });
 }
 
 /// Copies the indices, with `size` in place of each that is bad or that comes again later in its row.
@@ -71,21 +127,42 @@ __global__ void drop_overwritten(const __grid_constant__ DropOverwrittenParams p
   kept[at] = p.reporter.accepts(chosen, p.size) && !comes_again ? chosen : p.size;
 }
 
-template <class T, scalar::ReduceOp F, class I, int Rank>
+template <class T, scalar::ReduceOp F, class I, int Rank, int U>
 __global__ void scatter_reduce(const __grid_constant__ IndexParams<size_class(3, Rank)> p) {
   using Bits = scalar::Choose<sizeof(T) == 4, u32, u64>;
-  for_each_pair<const T, Bits, I, Rank>(p, [](const T& item, Bits* entry) {
-    if (entry == nullptr) return;
-    Bits found = *entry, expected, reduced;
-    do {
-      expected = found;
-      T value;
-      memcpy(&value, &expected, sizeof(T));
-      value = scalar::reduce_pair<F>(value, item);
-      memcpy(&reduced, &value, sizeof(T));
-      found = atomicCAS(entry, expected, reduced);
-    } while (found != expected);
+  for_each_held<T, Bits, I, Rank, U>(p, [](Bits* entry, const T& item) {
+    if constexpr (kSame<T, i64> && F == ReduceOp::max) {
+      atomicMax(reinterpret_cast<i64*>(entry), item);
+    } else {
+      Bits found = *entry, expected, reduced;
+      do {
+        expected = found;
+        T value;
+        memcpy(&value, &expected, sizeof(T));
+        value = scalar::reduce_pair<F>(value, item);
+        memcpy(&reduced, &value, sizeof(T));
+        if ((F == ReduceOp::min || F == ReduceOp::max) && reduced == expected) return;  // it only gets more extreme
+        found = atomicCAS(entry, expected, reduced);
+      } while (found != expected);
+    }
   });
+}
+
+/// A binary search for each value. Its first steps are the same for all, and are served by the caches.
+template <class T, bool OrEqual>
+__global__ void count_before(const __grid_constant__ SearchParams p) {
+  const T* __restrict__ sorted = p.sorted, * __restrict__ values = p.values;
+  i64* counts = p.counts;
+  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i >= p.count) return;
+  const T* row = sorted + (p.count == p.of_row ? 0 : i / p.of_row * p.entries);
+  const Wide<T> value = convert<Wide<T>>(values[i]);
+  i64 count = 0;
+  for (i64 left = p.entries; left > 0; left /= 2) {
+    const Wide<T> entry = convert<Wide<T>>(row[count + left / 2]);
+    if (OrEqual ? entry <= value : entry < value) count += left - left / 2;
+  }
+  counts[i] = value != value ? p.entries : count;
 }
 
 }  // namespace ferry::device
