@@ -8,6 +8,7 @@
 
 #include "engine/dispatch/logical_rank.h"
 #include "engine/dispatch/stage.h"
+#include "kernels/ir/binding.h"
 #include "kernels/ir/fusion.h"
 
 namespace ferry::compiler {
@@ -105,9 +106,11 @@ struct CarriedCast {
 };
 
 struct Program {
-  /// Whether its plan serves many shapes (shapes/shared_plan.h). The passes then see placeholders for sizes. One that
-  /// adds to sizes, rounds them or builds them into an op must leave such a program alone.
+  /// Whether its plan serves many shapes (shapes/shared_plan.h). While the passes run, its sizes may then have the
+  /// placeholders of `open` as factors, and stand for any smaller values. A pass must not add to such a size, round it,
+  /// build it into an op or rely on its being large, and must not make a constant that `open` takes for one.
   bool is_shared = false;
+  kernels::Binding open = {};
 
   std::vector<Block> blocks = {{.kept = true}};
   std::vector<Instruction> instructions = {};

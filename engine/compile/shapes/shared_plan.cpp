@@ -55,6 +55,7 @@ SharedPlan::SharedPlan(const Program& traced, const Symbols& symbols, const Bind
     *log << '\n';
   }
   program_.is_shared = true;
+  program_.open = binding;
   lower_draws(program_);
   {
     const Scoped noting(kernels::found_disjoint, &disjoint_);
@@ -63,6 +64,7 @@ SharedPlan::SharedPlan(const Program& traced, const Symbols& symbols, const Bind
   }
   std::erase_if(disjoint_,
                 [&](const auto& two) { return !binding.is_open(two.first) && !binding.is_open(two.second); });
+  program_.open = {};
   take_out_ops(ops);
   if (suits(traced, binding)) {
     build_kernels(binding);

@@ -117,6 +117,15 @@ DEVICE_TEST("shared kernels reduce rows and columns of any length", "[compile][s
   CHECK(check_sizes(function, {300, 701, 2, 24, 1500, 257}, with_columns, 1e-4) == 2);
 }
 
+DEVICE_TEST("matmuls whose rows are not aligned take any sizes from a shared plan", "[compile][shapes]") {
+  const ListMap layers = [](const List& x) { return List{matmul(relu(matmul(x[0], x[1])), transpose(x[1], 0, 1))}; };
+  const auto whole = [&](const Shape& shape) { return randint(-1, 2, shape, {.device = device}).to(bf16); };
+  const auto with_rows = [&](std::int64_t rows) { return List{whole({rows, 32}), whole({32, 301})}; };
+  const auto with_columns = [&](std::int64_t columns) { return List{whole({260, 32}), whole({32, columns})}; };
+  CHECK(check_sizes(layers, {300, 701, 3, 20, 1000}, with_rows, 0) == 2);
+  CHECK(check_sizes(layers, {301, 258, 3, 64, 500}, with_columns, 0) == 2);
+}
+
 DEVICE_TEST("a step that computes with a size or branches on it stays right", "[compile][shapes]") {
   const ListMap function = [&](const List& x) {
     const std::int64_t n = x[0].size(0);
