@@ -123,7 +123,7 @@ DEVICE_TEST("matmuls whose rows are not aligned take any sizes from a shared pla
   const auto with_rows = [&](std::int64_t rows) { return List{whole({rows, 32}), whole({32, 301})}; };
   const auto with_columns = [&](std::int64_t columns) { return List{whole({260, 32}), whole({32, columns})}; };
   CHECK(check_sizes(layers, {300, 701, 3, 20, 1000}, with_rows, 0) == 2);
-  CHECK(check_sizes(layers, {301, 258, 3, 64, 500}, with_columns, 0) == 2);
+  CHECK(check_sizes(layers, {301, 263, 3, 64, 500}, with_columns, 0) == 2);
 }
 
 DEVICE_TEST("a step that computes with a size or branches on it stays right", "[compile][shapes]") {
