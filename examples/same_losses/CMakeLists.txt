@@ -10,7 +10,7 @@ add_test(NAME example.same_bits COMMAND same_bits --steps 5)
 if(FERRY_MPI AND FERRY_MODELS)
   set(check ${CMAKE_CURRENT_SOURCE_DIR}/fingerprints $<TARGET_FILE_DIR:same_bits>)
   add_test(NAME cpu.example.fingerprints COMMAND ${check} cpu 2 dcgan gpt2)
-  add_test(NAME gpu.large.example.fingerprints COMMAND ${check} gpu 200)
+  add_test(NAME gpu.large.example.fingerprints COMMAND ${check} gpu 200 CONFIGURATIONS long)
   set_tests_properties(cpu.example.fingerprints gpu.large.example.fingerprints
                        PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900 RUN_SERIAL ON ENVIRONMENT MPIEXEC=${MPIEXEC_EXECUTABLE})
 endif()
