@@ -8,6 +8,7 @@
 
 #include "engine/dispatch/logical_rank.h"
 #include "engine/dispatch/stage.h"
+#include "kernels/ir/binding.h"
 #include "kernels/ir/fusion.h"
 
 namespace ferry::compiler {
@@ -62,6 +63,7 @@ struct Instruction {
 
   LogicalRank rank = running_rank;  // for which it was traced
   bool sealed = false;              // its arithmetic is settled: a pass may only move it, or drop it whole
+  int origin = -1;                  // in a shared plan, its position in the trace
 
   /// Null unless it is exactly one fusion that is not sealed.
   Fusion* fusion() { return fusions.size() == 1 && !sealed ? fusions.data() : nullptr; }
@@ -104,6 +106,12 @@ struct CarriedCast {
 };
 
 struct Program {
+  /// Whether its plan serves many shapes (shapes/shared_plan.h). While the passes run, its sizes may then have the
+  /// placeholders of `open` as factors, and stand for any smaller values. A pass must not add to such a size, round it,
+  /// build it into an op or rely on its being large, and must not make a constant that `open` takes for one.
+  bool is_shared = false;
+  kernels::Binding open = {};
+
   std::vector<Block> blocks = {{.kept = true}};
   std::vector<Instruction> instructions = {};
   std::vector<RandomStream> streams = {};
