@@ -10,7 +10,7 @@ namespace ferry::kernels {
 
 /// out[batch, m, n] = a[batch, m, k] x b[batch, k, n] + bias[n], accumulated wide. The inputs have one floating dtype,
 /// and `out` has that or its wide form. `a` and `b` may have any layout; `out` and `bias` are dense; no size is zero.
-/// On a GPU the rows of a large `out` may have gaps between them.
+/// On a GPU the rows of `out` may have gaps between them.
 struct Matmul {
   Buffer a, b, out;
   const void* bias = nullptr;

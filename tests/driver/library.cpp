@@ -344,6 +344,13 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return call(__func__, [&] { *module = new CUmod_st{{current_gpu(), static_cast<const char*>(image)}}; });
 }
 
+CUresult cuModuleUnload(CUmodule module) {
+  return call(__func__, [&] {
+    require(module->gpu == current_gpu(), "a module is unloaded once, in the context that loaded it");
+    *module = {{-1, ""}};  // so that a launch of it is refused
+  });
+}
+
 CUresult cuModuleGetFunction(CUfunction* kernel, CUmodule module, const char* entry) {
   module->entry = entry;
   return give(kernel, module);

@@ -128,7 +128,7 @@ class FewRowsSweep {
 }  // namespace
 
 void fuse_few_rows(Program& program) {
-  if (!multiplies_few_rows(program)) return;
+  if (program.is_shared || !multiplies_few_rows(program)) return;  // its kernels have their sizes built in
   FewRowsSweep(program).run();
   eliminate_dead_code(program);
 }

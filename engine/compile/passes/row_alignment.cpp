@@ -10,6 +10,12 @@ namespace {
 /// Moves a block's rows from `from` elements apart to `to`.
 struct RowSpacing {
   int64_t from, to;
+  const kernels::Binding& open;
+
+  /// In a shared plan only whole rows can move, and fixed places in the first stay where they are.
+  bool can_move(int64_t old) const {
+    return open.sizes.empty() || old % from == 0 || (old < from && !open.is_open(old));
+  }
 
   int64_t offset(int64_t old) const { return old / from * to + old % from; }
 
@@ -17,7 +23,9 @@ struct RowSpacing {
   std::optional<StridedAccess> operator()(const StridedAccess& old) const {
     StridedAccess moved{old.block, old.dtype, offset(old.offset)};
     int64_t last_column = old.offset % from;
+    if (!can_move(old.offset)) return std::nullopt;
     for (const auto [size, stride] : old.index_map.dims()) {
+      if (!can_move(stride)) return std::nullopt;
       const int64_t in_row = stride % from == 0 ? 1 : stride == 1 && size % from == 0 ? from : size;
       last_column += (in_row - 1) * stride;
       moved.index_map.then(in_row, stride).then(size / in_row, offset(in_row * stride));
@@ -26,6 +34,8 @@ struct RowSpacing {
   }
 
   std::optional<Layout> operator()(Layout layout) const {
+    if (!can_move(layout.offset) || !std::ranges::all_of(layout.strides, [&](int64_t by) { return can_move(by); }))
+      return std::nullopt;
     int64_t last_column = layout.offset % from;
     layout.offset = offset(layout.offset);
     for (std::size_t d = 0; d < layout.shape.size(); ++d) {
@@ -86,14 +96,18 @@ void align_rows_of(Program& program, const Uses& uses, const View& matrix) {
   if (!block.is_temporary() || (matrix.dtype != bf16 && matrix.dtype != f16) || step != 1 || row % kAligned == 0)
     return;
   const int64_t unit = row < kLongRow ? kAligned : kCacheLine;
-  const RowSpacing spacing{row, kernels::ceil_div(row, unit) * unit};
+  const RowSpacing spacing{row, kernels::ceil_div(row, unit) * unit, program.open};
+  const auto size = static_cast<int64_t>(itemsize(matrix.dtype));
+  if (program.open.is_open(row) || program.open.is_open(spacing.to) ||
+      !spacing.can_move(static_cast<int64_t>(block.bytes) / size)) {
+    return;
+  }
   std::vector<Instruction> spaced;
   for (const int user : uses.users[matrix.block]) {
     std::optional<Instruction> moved = with_spacing(program.instructions[user], matrix, spacing);
     if (!moved) return;
     spaced.push_back(std::move(*moved));
   }
-  const auto size = static_cast<int64_t>(itemsize(matrix.dtype));
   block.bytes = kernels::ceil_div(static_cast<int64_t>(block.bytes), row * size) * spacing.to * size;
   auto next = spaced.begin();
   for (const int user : uses.users[matrix.block]) program.instructions[user] = std::move(*next++);

@@ -57,7 +57,9 @@ class Timer {
 
 }  // namespace
 
-Executable::Executable(Program program) : program_(std::move(program)), kernels_(program_.instructions.size()) {
+Executable::Executable(Program program, kernels::FusedKernels built)
+    : program_(std::move(program)), kernels_(std::move(built)) {
+  kernels_.resize(program_.instructions.size());
   assign_buffers(program_);
   build_kernels();
   cut_segments();

@@ -14,7 +14,8 @@ namespace ferry::compiler {
 
 class Executable {
  public:
-  explicit Executable(Program program);
+  /// It builds the kernels that it is not given.
+  explicit Executable(Program program, kernels::FusedKernels built = {});
 
   const Program& program() const { return program_; }
 

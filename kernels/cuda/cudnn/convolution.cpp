@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/cudnn/plan.h"
 #include "kernels/cuda/runtime/tuning.h"
+#include "kernels/runtime/may_tune.h"
 
 namespace ferry::kernels::cudnn {
 namespace {
@@ -21,6 +22,7 @@ struct Problem {
   bool channels_last, deterministic;
   bool widens;  // whether an f32 result is made of half values
   bool tf32;
+  bool timed = may_tune;
 
   auto operator<=>(const Problem&) const = default;
 };
@@ -132,7 +134,7 @@ Wishes wishes_for(const Problem& problem, const StagedTensors& tensors) {
   const int64_t window = numel(tensors[w].shape) / tensors[w].shape[0];
   const double work = static_cast<double>(numel(tensors[y].shape)) * static_cast<double>(window);
   // The workspace has room for copies of the tensors in another layout, or with padded channels.
-  return {barred, kLeastWorkspace + bytes, !problem.deterministic && work >= cuda::kWorthTiming, key};
+  return {barred, kLeastWorkspace + bytes, problem.timed && !problem.deterministic && work >= cuda::kWorthTiming, key};
 }
 
 /// With the two tensors that it reads converted to `dtype`.

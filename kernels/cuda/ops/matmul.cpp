@@ -16,6 +16,7 @@
 #include "kernels/cuda/runtime/tuning.h"
 #include "kernels/ops/fp8.h"
 #include "kernels/ops/map.h"
+#include "kernels/runtime/may_tune.h"
 #include "kernels/support/immortal.h"
 #include "kernels/support/shutdown_guard.h"
 
@@ -285,7 +286,7 @@ void call_library(CudaStream& stream, const Matmul& operands, const Fp8Scaling& 
                   describe(a.buffer, a.transposed, a.leading),
                   describe(out, false, std::max(out.shape[2], out.strides[1])),
                   operands.bias != nullptr && !operands.accumulates() && alignment_of(operands.bias) >= 16,
-                  operands.timed && is_worth_timing(operands)};
+                  operands.timed && may_tune && is_worth_timing(operands)};
   problem.tf32 = operands.tf32 && problem.dtype == f32;
   problem.fast_accumulation = scaling.fast_accumulation;
   if (is_float8(problem.dtype) && out.dtype == f32) problem.bias = false;  // cuBLASLt would read it as bf16
@@ -310,8 +311,9 @@ void matmul(CudaStream& stream, const Matmul& operands) {
   if (cuda::try_aligned_matmul(stream, operands, [](CudaStream& on, const Matmul& part) { call_library(on, part); }))
     return;
   if (operands.accumulates()) return call_library(stream, operands);
-  if (numel(operands.out.shape) <= kMostTerms / operands.a.shape[2]) return sum_terms(stream, operands);
-  if (cuda::try_few_rows_matmul(stream, operands)) return;
+  const bool is_dense = operands.out.shape[1] == 1 || operands.out.strides[1] <= operands.out.shape[2];
+  if (is_dense && numel(operands.out.shape) <= kMostTerms / operands.a.shape[2]) return sum_terms(stream, operands);
+  if (is_dense && cuda::try_few_rows_matmul(stream, operands)) return;
   if (operands.bias == nullptr || operands.out.dtype == operands.a.dtype) return call_library(stream, operands);
   // cuBLASLt writes f32 straight from half factors, but then takes its bias in f32 too.
   const Shape columns{operands.out.shape[2]};

@@ -14,10 +14,9 @@
 
 namespace ferry::device {
 
-/// `S` is the type of the operands and of the result, and each sum has `TermCount` terms.
-template <class Part, class S, int TermCount, Terms Left, Terms Right, bool Biased>
+/// `S` is the type of the operands and of the result, and a `Short` matmul has at most 8 tiles of terms.
+template <class Part, class S, bool Short, Terms Left, Terms Right, bool Biased>
 class MatmulBlock {
-  static constexpr u32 kSteps = (TermCount + kTileSide - 1) / kTileSide, kRows = Part::kRows, kChunks = Part::kChunks;
   static_assert(Part::kLanes * Part::V == kPatchColumns && Part::V == 8 && Part::N == 1);
   static_assert(Part::kLanes * Part::kGroups == kWarpgroupThreads);
 
@@ -34,7 +33,9 @@ class MatmulBlock {
   static_assert(sizeof(Shared) == kMatmulSharedBytes);
 
  public:
-  __forceinline__ static void run(const FusedMatmulParams& params, void* const* blocks) {
+  explicit MatmulBlock(void* const* blocks) : blocks_(blocks) {}
+
+  __forceinline__ void run(const FusedMatmulParams& params) const {
     if (warp_in_block() == 0 && is_elected()) {
       shared().ring.init();
       for (Barrier& barrier : shared().written) barrier.init(kWarpgroupThreads);
@@ -44,7 +45,7 @@ class MatmulBlock {
     }
     __syncthreads();
     const int group = group_in_block();
-    group == 0 ? run_epilogue(blocks) : multiply_patches(params, group - 1);
+    group == 0 ? run_epilogue() : multiply_patches(params, group - 1);
   }
 
  private:
@@ -53,8 +54,12 @@ class MatmulBlock {
     return *reinterpret_cast<Shared*>(memory);
   }
 
-  static u32 first_column() { return blockIdx.x % Part::kTiles * kPatchColumns; }
-  static u32 first_row(u32 patch) { return (blockIdx.x / Part::kTiles + patch * kChunks) * kPatchRows; }
+  __forceinline__ u32 rows() const { return Part::rows(blocks_); }
+  __forceinline__ u32 steps() const { return (Part::terms(blocks_) + kTileSide - 1) / kTileSide; }
+  __forceinline__ u32 first_column() const { return blockIdx.x % Part::tiles(blocks_) * kPatchColumns; }
+  __forceinline__ u32 first_row(u32 patch) const {
+    return (blockIdx.x / Part::tiles(blocks_) + patch * Part::chunks(blocks_)) * kPatchRows;
+  }
 
   template <Terms Layout, int Count>
   __forceinline__ static void fetch_tiles(Tile (&to)[Count], Barrier& done, const TensorMap& from, u32 first,
@@ -66,21 +71,21 @@ class MatmulBlock {
     }
   }
 
-  __forceinline__ static void fetch(const FusedMatmulParams& params, u32 iteration) {
-    const u32 row = first_row(iteration / kSteps), term = iteration % kSteps * kTileSide;
-    if (row >= kRows) return;
+  __forceinline__ void fetch(const FusedMatmulParams& params, u32 iteration) const {
+    const u32 row = first_row(iteration / steps()), term = iteration % steps() * kTileSide;
+    if (row >= rows()) return;
     Stage& stage = shared().stages[iteration % kMatmulStages];
     Barrier& done = shared().ring.fill(iteration, sizeof(Stage));
     fetch_tiles<Left>(stage.left, done, params.left, row, term);
     fetch_tiles<Right>(stage.right, done, params.right, first_column(), term);
   }
 
-  __forceinline__ static void multiply_patches(const FusedMatmulParams& params, int group) {
+  __forceinline__ void multiply_patches(const FusedMatmulParams& params, int group) const {
     const Pack<u32, 4> bias = Biased ? share_of_bias(params) : Pack<u32, 4>{};
     const auto refill = [&](u32 iteration) { fetch(params, iteration); };
     u32 iteration = 0;
 #pragma unroll 1
-    for (u32 patch = 0; first_row(patch) < kRows; ++patch) {
+    for (u32 patch = 0; first_row(patch) < rows(); ++patch) {
       Sums<kPatchColumns> sums;
       const auto step = [&]<Old Sum>() {
         const Stage& stage = shared().stages[iteration % kMatmulStages];
@@ -91,7 +96,7 @@ class MatmulBlock {
       };
       step.template operator()<Old::dropped>();
 #pragma unroll 1
-      for (u32 i = 1; i < kSteps; ++i) {
+      for (u32 i = 1; i < steps(); ++i) {
         step.template operator()<Old::kept>();
         wgmma_wait<1>();
         shared().ring.release(iteration - 2, refill);
@@ -113,12 +118,12 @@ class MatmulBlock {
 
   /// There are no registers for all the bias that a thread needs. So the 8 quads of a warp each hold that of 32
   /// columns.
-  __forceinline__ static Pack<u32, 4> share_of_bias(const FusedMatmulParams& params) {
+  __forceinline__ Pack<u32, 4> share_of_bias(const FusedMatmulParams& params) const {
     Pack<u32, 4> pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 column = first_column() + threadIdx.x % 32 / 4 * 32 + Sums<32>::column(4 * i);
-      pairs.at[i] = column < Part::kColumns ? static_cast<const u32*>(params.bias)[column / 2] : 0;
+      pairs.at[i] = column < Part::columns(blocks_) ? static_cast<const u32*>(params.bias)[column / 2] : 0;
     }
     return pairs;
   }
@@ -136,19 +141,19 @@ class MatmulBlock {
 
   /// Four warps cannot hide the time that memory takes, so a band is loaded while the one before it is computed. Beside
   /// a short matmul, which is bound by memory, it is also prefetched into L2 32 rows ahead.
-  __forceinline__ static void run_epilogue(void* const* blocks) {
+  __forceinline__ void run_epilogue() const {
     constexpr u32 kBand = Part::kGroups * Part::U, kBands = kPatchRows / kBand, kAhead = 32 / kBand;
     static_assert(kAhead > 1 && kTileSide % kBand == 0);
-    const auto top = [](u32 band) { return first_row(band / kBands) + band % kBands * kBand; };
+    const auto top = [&](u32 band) { return first_row(band / kBands) + band % kBands * kBand; };
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    FusedThread<Part> thread(blocks, blockIdx.x);
+    FusedThread<Part> thread(blocks_, blockIdx.x);
     thread.start();
     auto next = thread.load_band(top(0));
 #pragma unroll 1
-    for (u32 band = 0; top(band) < kRows; ++band) {
+    for (u32 band = 0; top(band) < rows(); ++band) {
       auto loaded = next;
-      if (top(band + 1) < kRows) next = thread.load_band(top(band + 1));
-      if (kSteps <= 8 && top(band + kAhead) < kRows) thread.load_band(top(band + kAhead), Reach::cache);
+      if (top(band + 1) < rows()) next = thread.load_band(top(band + 1));
+      if (Short && top(band + kAhead) < rows()) thread.load_band(top(band + kAhead), Reach::cache);
       const u32 half = band % kBands * kBand / kTileSide, row = band * kBand % kTileSide;
       if (row == 0) shared().written[half].wait(band / kBands);
 #pragma unroll
@@ -161,6 +166,8 @@ class MatmulBlock {
     }
     thread.finish();
   }
+
+  void* const* blocks_;
 };
 
 }  // namespace ferry::device
