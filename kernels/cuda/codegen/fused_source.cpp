@@ -44,7 +44,7 @@ constexpr std::string_view kPart = R"(struct $ {
   static constexpr bool kWholeBands = $, kWholeTiles = $, kOneBand = $;
   static constexpr int V = $, N = $, U = $, kLanes = $, kGroups = $;
   static constexpr int kValues = $, kStages = $, kRowReductions = $, kColumnReductions = $, kStores = $;
-  static constexpr bool kStreamed = $, kShared = $, kBackwards = $, kStoresRows = $;
+  static constexpr bool kStreamed = $, kShared = $, kBackwards = $, kStoresRows = $, kStoresEarly = $;
   static constexpr int stage(int f) { constexpr int all[] = {$0}; return all[f]; }
   static constexpr ReduceOp row_reduction(int f) { constexpr ReduceOp all[] = {$ReduceOp()}; return all[f]; }
   static constexpr ReduceOp column_reduction(int f) { constexpr ReduceOp all[] = {$ReduceOp()}; return all[f]; }
@@ -148,8 +148,9 @@ class PartWriter {
                   sizes[3], sizes[4], divides(band, t.rows), divides(tile, t.columns), one_band, t.width, t.packs,
                   t.rows_at_once, t.lanes, t.groups, fusion_.values.size(), stages_, row_reductions_,
                   column_reductions_, stores_.size(), t.streamed, shared, fusion_.backwards, !row_stores_.empty(),
-                  stage_table_, row_table_, column_table_, column.members, row.members, element.members, column.loads,
-                  row.loads, element.loads, row_math_, math_, element_stores_, row_stores_, column_stores_);
+                  stores_early(), stage_table_, row_table_, column_table_, column.members, row.members, element.members,
+                  column.loads, row.loads, element.loads, row_math_, math_, element_stores_, row_stores_,
+                  column_stores_);
   }
 
  private:
@@ -226,6 +227,13 @@ class PartWriter {
     levels_[1].members += " T " + name + ';';
     levels_[1].loads += values_.spell(value) + ", ";
     return "r." + name;
+  }
+
+  /// Whether the last stage of row reductions serves only the values that are stored once a row.
+  bool stores_early() const {
+    return stages_ > 0 && std::ranges::all_of(stores_, [&](const Store& store) {
+             return stage_of_[store.value] < stages_ || (!store.reduce && fusion_.is_per_row(store.access));
+           });
   }
 
   bool is_per_row(const Value& value) const {

@@ -4,7 +4,8 @@
 //   1. loads what depends on the column alone;
 //   2. for each of its block's bands, issues all the loads before it computes;
 //   3. runs each stage of row reductions: in its registers, then by warp shuffles, then through shared memory;
-//   4. computes and stores the results, and accumulates the column reductions in registers;
+//   4. computes and stores the results, and accumulates the column reductions in registers. If they do not need the
+//      last stage, as when that finds their abs-max, it does so in that stage's pass;
 //   5. after the last band, combines those through shared memory, and stores the block's partial results.
 //
 // A generated part supplies the loads, the stores, and all the math as two functions: of a row, and of an element. They
@@ -225,14 +226,14 @@ class FusedThread {
   }
 
   template <int Stage>
-  __forceinline__ void reduce_stages(I row, const OfRow& of_row, const OfElement (&held)[N], T* reduced) const {
+  __forceinline__ void reduce_stages(I row, const OfRow& of_row, const OfElement (&held)[N], T* reduced) {
     if constexpr (Stage < Part::kStages) {
       T per_row[Part::kValues], totals[kRowReductions];
       Part::compute_row(of_row, reduced, per_row);
 #pragma unroll
       for (int f = 0; f < kRowReductions; ++f) totals[f] = identity_of<T>(Part::row_reduction(f));
-      for_each_pack<Stage>(row, held, [&](int /*n*/, I pack, const OfColumn& of_column, const OfElement& of_element) {
-        T own[kRowReductions];
+      for_each_pack<Stage>(row, held, [&](int n, I pack, const OfColumn& of_column, const OfElement& of_element) {
+        T own[kRowReductions], packs[kStores][V];
 #pragma unroll
         for (int v = 0; v < V; ++v) {
           T terms[kRowReductions], results[kStores];
@@ -241,7 +242,10 @@ class FusedThread {
           for (int f = 0; f < kRowReductions; ++f) {
             own[f] = v == 0 ? terms[f] : reduce_by(Part::row_reduction(f), own[f], terms[f]);
           }
+#pragma unroll
+          for (int s = 0; s < kStores; ++s) packs[s][v] = results[s];
         }
+        if constexpr (Part::kStoresEarly && Stage + 1 == Part::kStages) store_pack(row, n, pack, packs);
 #pragma unroll
         for (int f = 0; f < kRowReductions; ++f) {
           const ReduceOp kind = Part::row_reduction(f);
@@ -276,12 +280,22 @@ class FusedThread {
     }
   }
 
+  __forceinline__ void store_pack(I row, int n, I pack, const T (*packs)[V]) {
+    if (has_row(row) && has_pack(pack)) Part::store_elements(blocks_, row, pack * V, packs);
+#pragma unroll
+    for (int i = 0; i < kColumnReductions * V; ++i) {
+      T& total = totals_[i / V][n][i % V];
+      if (has_row(row)) total = reduce_by(Part::column_reduction(i / V), total, packs[i / V][i % V]);
+    }
+  }
+
   __forceinline__ void run_row(I row, const OfRow& of_row, const OfElement (&held)[N]) {
     T reduced[kRowReductions + 1] = {}, terms[kRowReductions + 1], results[kStores];
     reduce_stages<0>(row, of_row, held, reduced);
     T per_row[Part::kValues];
     Part::compute_row(of_row, reduced, per_row);
     for_each_pack<Part::kStages>(row, held, [&](int n, I pack, const OfColumn& of_column, const OfElement& of_element) {
+      if (Part::kStoresEarly) return;
       T packs[kStores][V];
 #pragma unroll
       for (int v = 0; v < V; ++v) {
@@ -289,12 +303,7 @@ class FusedThread {
 #pragma unroll
         for (int s = 0; s < kStores; ++s) packs[s][v] = results[s];
       }
-      if (has_row(row) && has_pack(pack)) Part::store_elements(blocks_, row, pack * V, packs);
-#pragma unroll
-      for (int i = 0; i < kColumnReductions * V; ++i) {
-        T& total = totals_[i / V][n][i % V];
-        if (has_row(row)) total = reduce_by(Part::column_reduction(i / V), total, packs[i / V][i % V]);
-      }
+      store_pack(row, n, pack, packs);
     });
     if constexpr (Part::kStoresRows) {
       // Lane 0 may overwrite what the others load.
