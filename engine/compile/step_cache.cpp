@@ -139,8 +139,11 @@ struct StepCache::State {
     Decompositions decompositions;
     Recording made = record_with_decompositions(step, arguments, peers_know, decompositions);
     ++traces;
-    std::optional<BoundProgram> shared =
-        options.memory_budget ? std::nullopt : shared_plans.find(made.program, options.log);
+    std::optional<BoundProgram> shared;
+    if (!options.memory_budget) {
+      const std::optional<Program> chunked = chunked_if_vast(made.program);
+      shared = shared_plans.find(chunked ? *chunked : made.program, options.log);
+    }
     Program as_traced = shared ? std::move(made.program) : options.check ? made.program : Program();
     if (shared) choose_direct(made.guards_and_effects, shared->program);
     Executable executable = shared ? Executable(std::move(shared->program), std::move(shared->kernels))

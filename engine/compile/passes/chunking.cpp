@@ -224,4 +224,15 @@ void chunk_rows(Program& program, Goal goal) {
   }
 }
 
+std::optional<Program> chunked_if_vast(const Program& traced) {
+  const auto is_vast = [&](const Instruction& each) {
+    return makes_huge_temporary(traced, each, Goal::speed) &&
+           traced.blocks[each.outputs[0].block].bytes >= 4 * ChunkLimits::on(each.device, Goal::speed).least_bytes;
+  };
+  if (std::ranges::none_of(traced.instructions, is_vast)) return std::nullopt;
+  Program chunked = traced;
+  chunk_rows(chunked, Goal::speed);
+  return chunked;
+}
+
 }  // namespace ferry::compiler

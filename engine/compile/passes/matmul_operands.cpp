@@ -25,7 +25,7 @@ struct Split {
 
 std::optional<MatmulOf> matmul_of(const Instruction& instruction) {
   const auto form = instruction.op == nullptr ? std::nullopt : instruction.op->as_matmul();
-  if (!form) return std::nullopt;
+  if (!form || instruction.inputs.back().block == instruction.outputs[0].block) return std::nullopt;  // it accumulates
   const Split left(instruction.inputs[form->left], form->left_contracted),
       right(instruction.inputs[form->right], form->right_contracted), out(instruction.outputs[0], form->columns);
   const int64_t rows = left.others.size, columns = out.chosen.size;

@@ -14,6 +14,10 @@ enum class Goal { speed, memory };
 /// Runs the row-wise primitives around a huge temporary, such as the logits, on a chunk of its rows at a time.
 void chunk_rows(Program& program, Goal goal);
 
+/// The trace in chunks, for a plan that many shapes share. Nothing unless a temporary is several times the least that
+/// is cut, since each count of chunks needs a plan of its own.
+std::optional<Program> chunked_if_vast(const Program& traced);
+
 /// Casts each weight for the next call, where this one updates it.
 void carry_casts(Program& program);
 

@@ -1,5 +1,6 @@
 // A compiled step never holds a language model's logits whole.
 #include <algorithm>
+#include <sstream>
 
 #include "tests/support/groups.h"
 
@@ -95,6 +96,27 @@ TEST_CASE("a cap on the logits, dropout and a term of the user's own are chunked
     return cross_entropy(capped, labels, {.reduction = Reduction::none}) + square(logsumexp(capped, 1));
   };
   CHECK(run.check(by_hand) == 3 * 4);
+}
+
+TEST_CASE("shapes that share a plan chunk their vast logits too", "[compile][chunks]") {
+  HeadRun run = head_run(cpu(), {4500});
+  const auto body = [&](const Tensor& tokens, const Tensor& labels) {
+    for (const Tensor& parameter : run.model.parameters()) parameter.set_grad({});
+    cross_entropy(run.model(tokens), labels, {.ignore_index = 7}).backward();
+    return run.model.table.weight.grad() * 1000;
+  };
+  std::ostringstream log;
+  const auto step = compile(body, {.log = &log});
+  const std::size_t before = memory_stats(cpu()).live_bytes;
+  const auto first = [](const Tensor& x, int64_t rows) { return slice(x, 0, 0, rows); };
+  Tensor got;
+  for (const int64_t rows : {4101, 4403, 4230}) {
+    log.str("");
+    got = step(first(run.tokens, rows), first(run.labels, rows));
+  }
+  CHECK(log.str().find("from the shared plan") != std::string::npos);
+  CHECK(memory_stats(cpu()).live_bytes - before < std::size_t{4101} * kChunkedClasses * 4 / 4);
+  CHECK(matches(got, body(first(run.tokens, 4230), first(run.labels, 4230)), 1e-5));
 }
 
 TEST_CASE("logits stay whole if a row's gradient depends on other rows", "[compile][chunks]") {
