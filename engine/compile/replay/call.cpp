@@ -183,13 +183,13 @@ void copy_in(const GuardsAndEffects& traced, Frame& frame, const Program& progra
       }
     }
   }
+  for (const std::weak_ptr<Storage>& weak : traced.written) {
+    if (const std::shared_ptr<Storage> storage = weak.lock()) storage->count_write();
+  }
 }
 
 std::vector<Tensor> finish_call(const GuardsAndEffects& traced, Frame& frame, const std::vector<Tensor>& inputs) {
   for (const GeneratorUse& use : traced.generators) generator_of(use).counter += use.draws;
-  for (const std::weak_ptr<Storage>& weak : traced.written) {
-    if (const std::shared_ptr<Storage> storage = weak.lock()) storage->count_write();
-  }
   for (const Flag& use : traced.flags) {
     if (const std::shared_ptr<bool> flag = use.left ? use.flag.lock() : nullptr) *flag = *use.left;
   }

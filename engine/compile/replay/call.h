@@ -13,6 +13,7 @@ void choose_direct(const GuardsAndEffects& traced, Program& program);
 /// tensors of the inputs: the arguments, and then the gradients that are read.
 std::vector<Tensor> begin_call(const GuardsAndEffects& traced, Frame& frame, const std::vector<Tensor>& given);
 
+/// The last thing before the program runs. It also counts the program's writes, of which a failed run makes some.
 void copy_in(const GuardsAndEffects& traced, Frame& frame, const Program& program, const std::vector<Tensor>& inputs);
 
 /// Leaves the step's effects, and returns its results.

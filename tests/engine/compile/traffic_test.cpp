@@ -64,6 +64,21 @@ DEVICE_TEST("the update casts the weight for the next call, which sees every oth
   }
 }
 
+TEST_CASE("carried casts see what a replay wrote before it failed", "[compile][traffic]") {
+  HalvedLayer layer(cpu());
+  const Tensor x = ones({32, 256});
+  const auto step = compile([&] { return layer.step(x); });
+  const auto fill_and_index = compile([&](const Tensor& value) {
+    const Tensor weight = layer.weight.detach().fill_(value);
+    return index_select(arange(512), 0, cumsum(weight, 1)[0].to(i64));
+  });
+  fill_and_index(full({}, 1.0));
+  CHECK(holds(step(), {256}));
+  CHECK_ERROR(fill_and_index(full({}, 2.0)), "out of range");
+  REQUIRE(holds(mean(layer.weight), {2}));
+  CHECK(holds(step(), {512}));
+}
+
 GROUP_TEST("carried casts follow a replicated weight", "[compile][traffic]") {
   HalvedLayer layer(group);
   const Tensor x = comm::shard(ones({32 * group.size(), 256}), group);
