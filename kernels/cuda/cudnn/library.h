@@ -15,6 +15,7 @@
 
 #include "kernels/cuda/cudnn/calls.h"
 #include "kernels/cuda/runtime/gpu.h"
+#include "kernels/runtime/may_tune.h"
 #include "kernels/support/fail.h"
 #include "kernels/support/immortal.h"
 #include "kernels/support/shutdown_guard.h"
@@ -76,15 +77,18 @@ const Plan* find_plan(const Session& session, const Problem& problem, const Make
   struct Entry {
     std::unique_ptr<Plan> plan;
     std::string refusal;
+    bool is_passing = true;  // only shapes of a shared plan have used it, and no graph has
   };
   if (session.handle() == nullptr) return nullptr;
   static auto& devices = immortal<std::array<std::map<Problem, Entry>, kMaxDevices>>();
   auto& known = devices[session.stream().gpu().index()];
+  Stream& compute = session.stream().gpu().compute();
   auto found = known.find(problem);
   if (found == known.end()) {
     if (known.size() >= kMostPlans) {
-      session.stream().synchronize();  // a plan may own the code of a queued kernel
-      known.clear();
+      compute.synchronize();  // a plan may own the code of a queued kernel
+      std::erase_if(known, [](const auto& entry) { return entry.second.is_passing; });
+      if (known.size() > kMostPlans / 2) known.clear();
     }
     Entry entry;
     try {
@@ -94,6 +98,7 @@ const Plan* find_plan(const Session& session, const Problem& problem, const Make
     }
     found = known.emplace(problem, std::move(entry)).first;
   }
+  if (may_tune || &session.stream() != &compute) found->second.is_passing = false;
   if (found->second.plan == nullptr) activity().refuse(found->second.refusal);
   return found->second.plan.get();
 }

@@ -248,7 +248,11 @@ struct DevicePlans {
 
   Plan& plan(const Problem& problem) {
     if (handle == nullptr) check(lt().cublasLtCreate(&handle));
-    if (plans.size() > kMostPlans) plans.clear();
+    if (plans.size() > kMostPlans) {
+      // Those that were not timed go first: they come back the same, and can do so while a graph is recorded.
+      std::erase_if(plans, [](const auto& entry) { return !entry.first.timed; });
+      if (plans.size() > kMostPlans / 2) plans.clear();
+    }
     return plans.try_emplace(problem, handle, problem).first->second;
   }
 };

@@ -1,4 +1,6 @@
 // Matmuls that compile makes inside the fused kernel that reads them. The sizes are large enough for that to pay.
+#include <cmath>
+
 #include "tests/engine/compile/compiled_checks.h"
 #include "tests/kernels/cuda/hopper.h"
 
@@ -67,6 +69,17 @@ TEST_CASE("a fused matmul that shapes share takes any rows, terms and columns", 
     const List wanted = layer(inputs), got = step(inputs);
     for (std::size_t i = 0; i < wanted.size(); ++i) CHECK(max(abs(got[i] - wanted[i])).item<double>() == 0);
     CHECK(fused_matmuls(step.profile(inputs)) == 1);
+  }
+}
+
+TEST_CASE("a shared fused matmul's blocks that have no rows load none beyond the end", "[compile][shapes][gpu]") {
+  const Tensor weight = whole_numbers({768, 64});
+  const auto layer = [&](const Tensor& x, const Tensor& residual) { return relu(linear(x, weight) + residual); };
+  const auto step = compile(layer);
+  for (const std::int64_t rows : {32 * 512, 32 * 301, 32 * 2}) {
+    const Tensor x = whole_numbers({rows, 64}), residual = whole_numbers({rows, 768});
+    CHECK(max(abs(step(x, residual) - layer(x, residual))).item<double>() == 0);
+    CHECK(fused_matmuls(step.profile(x, residual)) == 1);
   }
 }
 

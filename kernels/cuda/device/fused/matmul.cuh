@@ -148,7 +148,7 @@ class MatmulBlock {
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     FusedThread<Part> thread(blocks_, blockIdx.x);
     thread.start();
-    auto next = thread.load_band(top(0));
+    auto next = thread.load_band(top(0) < rows() ? top(0) : 0);  // in a shared kernel, a block may have no patch
 #pragma unroll 1
     for (u32 band = 0; top(band) < rows(); ++band) {
       auto loaded = next;
