@@ -43,9 +43,13 @@ nb::object to_capsule(const Tensor& x, std::uintptr_t handle, bool versioned) {
 
 template <class Managed>
 Tensor take_over(PyObject* capsule, Managed* managed) {
-  Tensor taken = without_gil([&] { return from_dlpack(managed); });
-  PyCapsule_SetName(capsule, kUsed<Managed>);
-  return taken;
+  PyCapsule_SetName(capsule, kUsed<Managed>);  // while no other thread can take it too
+  try {
+    return without_gil([&] { return from_dlpack(managed); });
+  } catch (...) {
+    PyCapsule_SetName(capsule, kFresh<Managed>);
+    throw;
+  }
 }
 
 Tensor from_capsule(nb::handle capsule) {

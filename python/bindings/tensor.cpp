@@ -123,6 +123,7 @@ void bind_tensor(nb::module_& module) {
           "data"_a, "The same memory, without the history.")
       .def_prop_ro("shape", &Tensor::shape)
       .def_prop_ro("_strides", &Tensor::strides)
+      .def_prop_ro("_version", [](const Tensor& self) { return impl(self).storage->version(); })
       .def_prop_ro("ndim", &Tensor::dim)
       .def_prop_ro("dtype", &Tensor::dtype)
       .def_prop_ro("device", &Tensor::device)

@@ -37,7 +37,7 @@ def _describe(value: Any, tensors: list[Tensor]) -> str:
     if hasattr(value, "item") and not hasattr(value, "__len__"):  # one of NumPy's scalars
         return repr(value)
     hashing: object = type(value).__hash__
-    if hashing is object.__hash__:  # such as a module, or a method's `self`
+    if hashing is object.__hash__ and type(value).__weakrefoffset__:  # such as a module, or a method's `self`
         return f"#{_numbers.setdefault(value, next(_next_number))}"
     raise TypeError(
         f"compile: an argument is of type {type(value).__name__}; pass tensors, numbers, strings, modules, "
@@ -104,7 +104,8 @@ def compile(
     """Compiles a whole step: forward, backward and the optimizer's update. Its results have no history.
 
     The step's Python runs only when it is traced, so the values that it reads from outside are fixed then. Pass a
-    number as an argument to trace again when it changes, or as a tensor to change it for free.
+    number as an argument to trace again when it changes, or as a tensor to change it for free. Lists, dicts and
+    dataclasses come to the step as copies. Any other object goes by its identity, and its attributes are fixed too.
 
     `cache_size` traces are kept. `check` traces again at each call, and raises at the first op that differs. `log`
     prints the program to stderr after each pass. To fit `memory_budget` bytes on each device, with the weights and the

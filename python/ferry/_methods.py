@@ -3,7 +3,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from . import _core, _functions, _interop
@@ -28,10 +28,21 @@ def conversions(
     return device, dtype
 
 
+def fill_gradients_with_zeros(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            table.copy_(parameter.grad, 0)
+
+
 def _in_place(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def write(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # The op may save its input for backward, and that must not be overwritten.
-        return table.copy_(self, op(table.clone(self) if _core.is_grad_enabled() else self, *args, **kwargs))
+        result = op(table.clone(self) if _core.is_grad_enabled() else self, *args, **kwargs)
+        if result.dtype.is_floating_point and not self.dtype.is_floating_point:
+            raise _core.Error(
+                f"{op.__name__}_: the result is {result.dtype} and the tensor {self.dtype}; convert it first"
+            )
+        return table.copy_(self, result)
 
     write.__doc__ = f"Writes the result of `{op.__name__}` into this tensor."
     return write
@@ -104,6 +115,7 @@ class _Protocols:
 
     __iand__, __ior__ = _in_place(table.bitwise_and), _in_place(table.bitwise_or)
     __ixor__, __ipow__ = _in_place(table.bitwise_xor), _in_place(table.pow)
+    __ilshift__, __irshift__ = _in_place(table.bitwise_left_shift), _in_place(table.bitwise_right_shift)
     __ifloordiv__, __imod__ = _in_place(table.floor_divide), _in_place(table.remainder)
 
 

@@ -34,6 +34,14 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return made
 
 
+def leaves_by_path(value: Any, path: str = "") -> dict[str, Any]:
+    """In the order of `map_leaves`, under paths such as "[0]['mask']"."""
+    found = children(value)
+    if found is None:
+        return {path: value}
+    return {inner: leaf for key, child in found for inner, leaf in leaves_by_path(child, f"{path}[{key!r}]").items()}
+
+
 def take_apart(value: Any) -> tuple[list[Tensor], Any]:
     """Its tensors, and its form: the value with a hole for each."""
     tensors = []

@@ -23,6 +23,8 @@ class Context:
         self._constant: tuple[Tensor, ...] = ()
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
+        if not all(isinstance(each, Tensor | None) for each in tensors):
+            raise TypeError("save_for_backward: it takes only tensors and None; set the rest as attributes")
         self.saved_tensors = tensors
 
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
@@ -55,6 +57,7 @@ class _Call:
         # The tape saves the inputs and the outputs, and gives them back with their history. So note only their places.
         on_tape = {id(tensor): i for i, tensor in reversed(list(enumerate([*inputs, *outputs])))}
         self.saved = [on_tape.get(id(tensor), tensor) for tensor in context.saved_tensors]
+        self.versions = [(each, each._version) for each in self.saved if isinstance(each, Tensor)]
         self.constant = [any(output is marked for marked in context._constant) for output in outputs]
         context.saved_tensors = context._constant = ()
         return outputs
@@ -62,6 +65,8 @@ class _Call:
     def backward(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], grad_outputs: Sequence[Tensor]
     ) -> list[Tensor]:
+        if any(tensor._version != version for tensor, version in self.versions):
+            raise Error(f"{self.function.__name__}: a saved tensor has been written since; save a clone()")
         on_tape = [*inputs, *outputs]
         self.context.saved_tensors = tuple(on_tape[each] if isinstance(each, int) else each for each in self.saved)
         try:

@@ -62,6 +62,20 @@ def test_a_backward_that_returns_too_little_is_refused():
         Forgetful.apply(1, leaf(), leaf()).backward()
 
 
+def test_what_a_function_saves_is_checked():
+    class Saves(Function):
+        forward = staticmethod(lambda ctx, x, others: ctx.save_for_backward(*others) or x * others[0])
+        backward = staticmethod(lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None))
+
+    with pytest.raises(TypeError, match="only tensors"):
+        Saves.apply(leaf(), [0])
+    factor = ferry.ones(())
+    y = Saves.apply(leaf(), [factor])
+    factor *= 5
+    with pytest.raises(ferry.Error, match="Saves: .* written"):
+        y.backward()
+
+
 def test_hooks_see_and_replace_gradients():
     x, seen = leaf(2), []
     doubling = x.register_hook(lambda gradient: 2 * gradient)

@@ -133,6 +133,23 @@ def test_a_loader_takes_streams_and_collate_functions():
         list(data.DataLoader([1], num_workers=1, collate_fn=lambda samples: 1 / 0))
 
 
+def test_a_loader_matches_fields_by_their_keys():
+    (batch,) = data.DataLoader([{"x": 1, "y": 10}, {"y": 20, "x": 2}], 2)
+    assert (batch["x"].tolist(), batch["y"].tolist()) == ([1, 2], [10, 20])
+    with pytest.raises(ferry.Error, match="the fields are"):
+        list(data.DataLoader("ab", num_workers=2, collate_fn=lambda keys: {keys[0]: 1}))
+    with pytest.raises(TypeError, match="collate_fn"):
+        list(data.DataLoader([(1, "a path")]))
+
+
+def test_gradients_can_be_zeroed_and_kept():
+    layer = nn.Linear(1, 1)
+    for owner in (layer, optim.SGD(layer.parameters())):
+        layer.bias.sum().backward()
+        owner.zero_grad(set_to_none=False)
+        assert layer.bias.grad.tolist() == [0] and layer.weight.grad is None
+
+
 class Average:
     def __init__(self):
         self.value = ferry.zeros(())

@@ -116,6 +116,14 @@ def test_writes_in_place_keep_the_object_and_reach_its_views():
     assert (row.tolist(), (-abs(-x))[1].tolist(), (~(x > 4)).tolist()) == ([4, 4], [-4.5, -4.5], [[1, 1], [0, 0]])
 
 
+def test_integers_are_written_in_place_and_never_cut():
+    x = same = ferry.tensor([2])
+    x <<= 1
+    with pytest.raises(ferry.Error, match="pow_: the result is ferry.float32"):
+        x **= 0.5
+    assert same.tolist() == [4]
+
+
 SUBSCRIPTS = np.s_[1,], np.s_[-1, ::2], np.s_[..., None, 1:], np.s_[:, ::-1], np.s_[[1, 0], :, [0, 3]], np.s_[None]
 SUBSCRIPTS += np.s_[[True, False]], np.s_[np.int64(1) : 10**30], np.s_[:, np.array([[0], [2]])], np.s_[[]], np.s_[()]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from .. import _core
 from .._arguments import DeviceLike
 from .._core import Tensor
-from .._methods import conversions
+from .._methods import conversions, fill_gradients_with_zeros
 
 T = TypeVar("T")
 
@@ -232,7 +232,10 @@ class Module:
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._flat().zero_grad()
+        if set_to_none:
+            self._flat().zero_grad()
+        else:
+            fill_gradients_with_zeros(self.parameters())
 
     # ---- Copying and printing
 

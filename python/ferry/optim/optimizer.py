@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from .. import _core
 from .._core import Error, Tensor
+from .._methods import fill_gradients_with_zeros
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 
@@ -75,8 +76,11 @@ class Optimizer:
         self._native.step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Frees the gradients, whatever `set_to_none` says."""
-        self._native.zero_grad()
+        """Frees the gradients, or else fills them with zeros."""
+        if set_to_none:
+            self._native.zero_grad()
+        else:
+            fill_gradients_with_zeros(parameter for group in self.param_groups for parameter in group["params"])
 
     def state_dict(self) -> dict[str, Tensor]:
         """Flat, with keys such as "state.0.exp_avg", so that `save_safetensors` takes it."""

@@ -40,13 +40,23 @@ class _Source:
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn
-        self.form: Any = None
+        self.forms: list[tuple[list[str], Any]] = []  # the first holds for all; workers may race to add it
         self.waiting: dict[int, Any] = {}  # samples for `collate_fn` may be anything, so the library gets a ticket
         self.tickets = itertools.count()
 
     def fields(self, value: Any) -> list[Tensor]:
-        tensors, self.form = _nested.take_apart(_nested.map_leaves(as_tensor, value))
-        return tensors
+        """In the order of the first value's, whatever the order of this one's keys."""
+        try:
+            value = _nested.map_leaves(as_tensor, value)
+        except TypeError as error:
+            raise TypeError("DataLoader: a batch holds only numbers; leave the rest out with a collate_fn") from error
+        tensors = _nested.leaves_by_path(value)
+        if not self.forms:
+            self.forms.append((list(tensors), _nested.take_apart(value)[1]))
+        paths = self.forms[0][0]
+        if tensors.keys() != set(paths):
+            raise _core.Error(f"DataLoader: the fields are {list(tensors)} and were {paths}; give all the same ones")
+        return [tensors[path] for path in paths]
 
     def sample(self, value: Any) -> list[Tensor]:
         if self.collate_fn is None:
@@ -108,7 +118,7 @@ class DataLoader:
     def __iter__(self) -> Iterator[Any]:
         loop = self._native.loop()
         while (batch := loop.next()) is not None:
-            yield batch if self._source.form is None else _nested.refill(self._source.form, batch)
+            yield _nested.refill(self._source.forms[0][1], batch) if self._source.forms else batch
 
     def __len__(self) -> int:
         try:
