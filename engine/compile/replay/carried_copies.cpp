@@ -26,7 +26,9 @@ void CarriedCopies::begin_call(const Program& program, Frame& frame, Shared& sha
 }
 
 void CarriedCopies::finish_call() const {
-  for (const std::shared_ptr<Copy>& copy : copies_) copy->version = copy->source.lock()->version();
+  for (const std::shared_ptr<Copy>& copy : copies_) {
+    if (const std::shared_ptr<Storage> source = copy->source.lock()) copy->version = source->version();
+  }
 }
 
 }  // namespace ferry::compiler
