@@ -85,14 +85,17 @@ void MessageTransport::run(const Pattern& pattern, Inputs inputs, Outputs output
   std::vector<Tensors> reads(group_.ranks.size()), writes(reads.size());
   const Tensor *input = inputs.data(), *output = outputs.data();
   for (std::size_t i = 0; i < reads.size(); ++i) {
-    End& end = ends.emplace_back(End{group_.ranks[i], &stream_for(group_.devices[i])});
+    End& end = ends.emplace_back();
+    end.rank = group_.ranks[i];
+    end.stream = &stream_for(group_.devices[i]);
     if (pattern.sources.has(end.rank)) end.input = buffer_of(reads[i].emplace_back(*input++));
     if (pattern.targets.has(end.rank)) end.output = buffer_of(writes[i].emplace_back(*output++));
   }
   const bool large = kernels::numel(pattern.shape) * itemsize(pattern.dtype) >= kTwoStepBytes;
   const bool whole_reduction = pattern.reduces() && !pattern.cut;
   with_fences(reads, writes, [&] {
-    large&& whole_reduction && !has_builtin(pattern) ? route_in_two_steps(pattern, ends) : route(pattern, ends);
+    if (large && whole_reduction && !has_builtin(pattern)) return route_in_two_steps(pattern, ends);
+    route(pattern, ends);
   });
 }
 

@@ -277,7 +277,8 @@ GROUP_TEST("inputs may be overwritten or dropped as soon as the call returns", "
 
 GROUP_TEST("a collective runs again on other tensors, as a compiled step needs", "[comm]") {
   const comm::Ranks everyone{0, group.size()};
-  const auto op = std::make_shared<const comm::Collective>(group, comm::Pattern{everyone, everyone, f32, {1}});
+  const auto op =
+      std::make_shared<const comm::Collective>(group, std::vector{comm::Pattern{everyone, everyone, f32, {1}}});
   for (const double value : {1, 2, 3}) {
     const List inputs = for_own_ranks(group, [&](int) { return full({1}, value); });
     const List outputs = for_own_ranks(group, [](int) { return full({1}, kNan); });
