@@ -28,7 +28,7 @@ struct SumAlignments final : Op {
   bool is_differentiable(std::size_t output) const override { return output == 0; }
 
   Specs infer(Inputs in) const override {
-    return {{Layout::row_major({in[0].size(1)}), in[0].dtype()}, {Layout::row_major(in[0].shape()), in[0].dtype()}};
+    return {{Layout::row_major({in[0].size(1)}), in[0].dtype()}, {Layout::row_major(in[0].shape()), f64}};
   }
 
   Axes axes(Inputs /*in*/, Outputs /*out*/) const override {
@@ -44,7 +44,7 @@ struct SumAlignments final : Op {
                                      .durations = buffer_of(in[2]).as<int64_t>(),
                                      .labels = buffer_of(in[3]).as<int64_t>(),
                                      .from_end = from_end,
-                                     .arrivals = buffer_of(out[1]).data,
+                                     .arrivals = buffer_of(out[1]).as<double>(),
                                      .totals = buffer_of(out[0]).data};
     kernels::dispatch(stream, [&](auto& on) { sum_alignments(on, job); });
   }
@@ -86,8 +86,9 @@ struct SumAlignments final : Op {
       const Tensor total = decompose(in).value()[0];
       if (total.requires_grad()) grads[0] = grad(total, in[0], {.grad_outputs = {pass.grad()}, .create_graph = true});
     } else {
-      grads[0] = share(unsqueeze(pass.grad(), 1), unsqueeze(pass.output(), 1), in[0], pass.output(1),
-                       apply_all(std::make_shared<const SumAlignments>(true), in)[1]);
+      const Tensor from_the_end = apply_all(std::make_shared<const SumAlignments>(true), in)[1];
+      grads[0] = share(unsqueeze(pass.grad(), 1), unsqueeze(pass.output(), 1), in[0], pass.output(1), from_the_end)
+                     .to(in[0].dtype());
     }
     return grads;
   }

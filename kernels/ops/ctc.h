@@ -13,9 +13,9 @@ struct CtcAlignments {
   const int64_t *durations, *labels;  // [batch]: each sample's steps, at most all; and its number of labels
   bool from_end;
 
-  // Both are in the emissions' dtype and hold -inf, which stays where a sample has no step, no state or no alignment.
-  void* arrivals;  // like the emissions
-  void* totals;    // [batch]
+  // Both hold -inf, which stays where a sample has no step, no state or no alignment.
+  double* arrivals;  // shaped like the emissions
+  void* totals;      // [batch], in their dtype
 };
 
 void sum_alignments(CpuStream& stream, const CtcAlignments& job);

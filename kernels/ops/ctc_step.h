@@ -6,11 +6,12 @@
 namespace ferry::scalar {
 
 /// One sample's paths through its states, from the first to the last or `from_end`. Steps and states count from where
-/// the paths start.
+/// the paths start. The sums grow with the steps, and a gradient is the exponential of their difference, so they are
+/// f64.
 template <class W>
 struct CtcPaths {
   const W* emissions;    // [steps, states], with `step_stride` between its steps
-  W* arrivals;           // likewise
+  f64* arrivals;         // likewise
   const bool* may_skip;  // for each state, whether the one two before it leads to it
   i64 step_stride, steps, states;
   bool from_end;
@@ -20,23 +21,24 @@ struct CtcPaths {
   }
 
   /// The log-probability of the paths that reach `state` at `step`, before its emission. It reads the step before.
-  W arrival(i64 step, i64 state) const {
+  f64 arrival(i64 step, i64 state) const {
     const bool skips = state >= 2 && may_skip[from_end ? states + 1 - state : state];
-    const W stay = after(step - 1, state, true), move = after(step - 1, state - 1, state >= 1);
-    const W skip = after(step - 1, state - 2, skips), peak = maximum(stay, maximum(move, skip));
-    return peak == -infinity<W>() ? peak : log(exp(stay - peak) + exp(move - peak) + exp(skip - peak)) + peak;
+    const f64 stay = after(step - 1, state, true), move = after(step - 1, state - 1, state >= 1);
+    const f64 skip = after(step - 1, state - 2, skips), peak = maximum(stay, maximum(move, skip));
+    const auto share = [&](f64 term) { return exp(static_cast<W>(term - peak)); };
+    return peak == -infinity<f64>() ? peak : log(share(stay) + share(move) + share(skip)) + peak;
   }
 
   /// The paths that end in the last label or the last blank are those that would reach the last blank next.
-  W total() const { return arrival(steps, states - 1); }
+  W total() const { return static_cast<W>(arrival(steps, states - 1)); }
 
  private:
   /// Before the first step, every path is in the first blank.
-  W after(i64 step, i64 state, bool exists) const {
-    if (step < 0) return exists && state == 0 ? 0 : -infinity<W>();
+  f64 after(i64 step, i64 state, bool exists) const {
+    if (step < 0) return exists && state == 0 ? 0 : -infinity<f64>();
     const i64 at = place(step, exists ? state : 0);
-    const W reached = arrivals[at] + emissions[at];
-    return exists ? reached : -infinity<W>();
+    const f64 reached = arrivals[at] + emissions[at];
+    return exists ? reached : -infinity<f64>();
   }
 };
 

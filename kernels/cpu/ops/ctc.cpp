@@ -12,7 +12,7 @@ void sum_alignments_of(const CtcAlignments& job, int64_t sample) {
   const int64_t width = job.emissions.shape[2], first = sample * width;
   if (job.labels[sample] > width / 2) return;
   const scalar::CtcPaths<W> paths{.emissions = job.emissions.as<W>() + first,
-                                  .arrivals = static_cast<W*>(job.arrivals) + first,
+                                  .arrivals = job.arrivals + first,
                                   .may_skip = job.may_skip + first,
                                   .step_stride = job.emissions.shape[1] * width,
                                   .steps = job.durations[sample],

@@ -31,8 +31,8 @@ List moved_to(const Device& device, const List& tensors) {
 
 /// Compares three steps, the last from a graph, with those on the CPU. A step may write its tensors, which are compared
 /// too. Returns how many kernels it takes.
-std::size_t check_steps(const ListMap& function, const List& on_cpu, double tolerance) {
-  const List on_gpu = moved_to(few_rows_device(), on_cpu);
+std::size_t check_steps(const Device& device, const ListMap& function, const List& on_cpu, double tolerance) {
+  const List on_gpu = moved_to(device, on_cpu);
   const auto step = compile([&] { return function(on_gpu); });
   for (int call = 0; call < 3; ++call) {
     const List wanted = function(on_cpu), results = step();
@@ -76,6 +76,7 @@ TEST_CASE("a matmul of few rows takes weights either way, with ragged edges", "[
 }
 
 TEST_CASE("a gated layer of few rows takes two kernels", "[few_rows][compile][gpu]") {
+  const Device device = few_rows_device();
   const ListMap layer = [](const List& in) {
     const Tensor h = rms_norm(in[0], {in[0].size(1)}, in[1]);
     in[0] += linear(silu(linear(h, in[2])) * linear(h, in[3]), in[4]);
@@ -85,11 +86,12 @@ TEST_CASE("a gated layer of few rows takes two kernels", "[few_rows][compile][gp
     return List{randn({rows, 264}).to(bf16), rand({264}).to(bf16), scaled_weight(4168, 264), scaled_weight(4168, 264),
                 scaled_weight(264, 4168)};
   };
-  CHECK(check_steps(layer, inputs(3), 3e-2) == 2);
-  CHECK(check_steps(layer, inputs(16), 3e-2) == 3);  // one norm is quicker than one in each block
+  CHECK(check_steps(device, layer, inputs(3), 3e-2) == 2);
+  CHECK(check_steps(device, layer, inputs(16), 3e-2) == 3);  // one norm is quicker than one in each block
 }
 
 TEST_CASE("projections of few rows rotate their heads and write the cache", "[few_rows][compile][gpu]") {
+  const Device device = few_rows_device();
   const ListMap layer = [](const List& in) {
     const auto heads = [&](int i) { return transpose(reshape(linear(in[0], in[i]), {2, 1, -1, 64}), 1, 2); };
     in[4].index_copy_(2, in[6], rotated_halves(heads(1), in[7], in[8]));
@@ -108,7 +110,7 @@ TEST_CASE("projections of few rows rotate their heads and write the cache", "[fe
                 cos(angles),
                 sin(angles),
                 zeros({2, 6, 1, 64}, {bf16})};
-  CHECK(check_steps(layer, in, 2e-2) <= 2);
+  CHECK(check_steps(device, layer, in, 2e-2) <= 2);
 
   in[6].fill_(5);
   const List on_gpu = moved_to(few_rows_device(), in);
@@ -121,6 +123,7 @@ TEST_CASE("projections of few rows rotate their heads and write the cache", "[fe
 }
 
 TEST_CASE("a residual, a layer norm and a packed projection of one row are one kernel", "[few_rows][compile][gpu]") {
+  const Device device = few_rows_device();
   const ListMap layer = [](const List& in) {
     const Tensor x = in[0] + in[1], h = layer_norm(x, {256}, in[2], in[3]);
     const List parts = chunk(reshape(linear(h, transpose(in[4], 0, 1), in[5]), {1, 12, 1, 64}), 3, 1);
@@ -129,10 +132,11 @@ TEST_CASE("a residual, a layer norm and a packed projection of one row are one k
   };
   const List in{randn({1, 256}), randn({1, 256}),     rand({256}),     randn({256}), scaled_weight(256, 768, f32),
                 randn({768}),    ones({1, 4, 3, 64}), ones({1}, {i64})};
-  CHECK(check_steps(layer, in, 1e-5) == 1);
+  CHECK(check_steps(device, layer, in, 1e-5) == 1);
 }
 
 TEST_CASE("a kernel of few rows sees its operands as they were", "[few_rows][compile][gpu]") {
+  const Device device = few_rows_device();
   const ListMap layer = [](const List& in) {
     const Tensor y = linear(in[0], in[1]);
     in[1].copy_(flip(in[1], 0));
@@ -140,5 +144,5 @@ TEST_CASE("a kernel of few rows sees its operands as they were", "[few_rows][com
     in[0].copy_(clamp(y - z, -2, 2));
     return List{y};
   };
-  check_steps(layer, {small_integers({1, 256}), small_integers({256, 256})}, 0);
+  check_steps(device, layer, {small_integers({1, 256}), small_integers({256, 256})}, 0);
 }

@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(512) sum_alignments(const __grid_constant__ Ct
   const W* emissions = p.emissions;
   const bool* may_skip = p.may_skip;
   const i64 *durations = p.durations, *labels = p.labels;
-  W *arrivals = p.arrivals, *totals = p.totals;
+  f64* arrivals = p.arrivals;
+  W* totals = p.totals;
   const i64 sample = blockIdx.x, first = sample * p.width;
   if (labels[sample] > p.width / 2) return;
   const CtcPaths<W> paths{.emissions = emissions + first,
