@@ -10,6 +10,7 @@
 #include "kernels/cpu/runtime/threads.h"
 #include "kernels/runtime/compile_ahead.h"
 #include "kernels/runtime/settings.h"
+#include "kernels/support/per_thread.h"
 #include "kernels/support/scoped.h"
 #include "kernels/support/signals.h"
 
@@ -27,7 +28,10 @@ struct Rehearsal {
 };
 
 thread_local Rehearsal* rehearsal_under_way = nullptr;
-thread_local std::weak_ptr<const Rehearsal> last_rehearsal;
+
+std::weak_ptr<const Rehearsal>& last_rehearsal() {
+  return per_thread([] { return std::weak_ptr<const Rehearsal>(); });
+}
 
 }  // namespace
 
@@ -41,7 +45,7 @@ std::optional<cuda::Cubin> cuda::cubin_of(const KernelSource& source, int archit
     if (is_new) entry->second = rehearsal_under_way->jobs.emplace_back(build).get_future();
     return std::nullopt;
   }
-  const std::shared_ptr<const Rehearsal> ahead = last_rehearsal.lock();
+  const std::shared_ptr<const Rehearsal> ahead = last_rehearsal().lock();
   return ahead != nullptr && ahead->cubins.contains(key) ? ahead->cubins.at(key).get() : build();
 }
 
@@ -58,7 +62,7 @@ std::shared_ptr<const void> compile_ahead(CudaStream& stream, std::span<GraphTas
       for (std::size_t job = 0; !stop.stop_requested() && (job = own.next++) < own.jobs.size();) own.jobs[job]();
     }));
   }
-  last_rehearsal = rehearsal;
+  last_rehearsal() = rehearsal;
   return rehearsal;
 }
 

@@ -113,12 +113,17 @@ TEST_CASE("projections of few rows rotate their heads and write the cache", "[fe
   CHECK(check_steps(device, layer, in, 2e-2) <= 2);
 
   in[6].fill_(5);
-  const List on_gpu = moved_to(few_rows_device(), in);
+  const List on_gpu = moved_to(device, in);
   const auto beyond_the_end = [&] {
     compile([&] { layer(on_gpu); })();
     synchronize(on_gpu[0].device());
   };
   CHECK(refuses(beyond_the_end, {"index_copy_", "5"}));
+  try {
+    synchronize(device);
+  } catch (const Error&) {
+    // The step has two bad writes, and the first may be found before the second has run.
+  }
   CHECK(matches(on_gpu[5].to(cpu()), in[5], 0));
 }
 

@@ -89,6 +89,12 @@ TEST_CASE("a fused matmul sees its operands as they were", "[compile][gpu]") {
     x.copy_(relu(y));
     return List{x};
   };
+  const Tensor held = whole_numbers({32768, 512});  // unlike a temporary, it cannot be given a second block
+  const ListMap overwritten_state = [&](const List& in) {
+    held.copy_(in[0]);
+    held.copy_(relu(linear(held, in[1])));
+    return List{held.clone()};
+  };
   const ListMap dead_after = [](const List& in) {
     const Tensor x = linear(in[0], in[1]);
     return List{x, linear(x, in[1]) + in[0]};
@@ -98,7 +104,8 @@ TEST_CASE("a fused matmul sees its operands as they were", "[compile][gpu]") {
     return List{linear(x + linear(x, in[1]), in[1])};
   };
   const List inputs{whole_numbers({32768, 512}), (rand({512, 512}, {f32, hopper_device()}) < 0.02).to(bf16)};
-  CHECK(fused_matmuls(check_compiled(overwritten, inputs, 0)) == 0);
+  CHECK(fused_matmuls(check_compiled(overwritten, inputs, 0)) == 1);
+  CHECK(fused_matmuls(check_compiled(overwritten_state, inputs, 0)) == 0);
   CHECK(fused_matmuls(check_compiled(dead_after, inputs, 0)) == 1);
   CHECK(fused_matmuls(check_compiled(residual, inputs, 0)) == 1);
 }
