@@ -22,11 +22,12 @@ struct StripSums {
   static int left_row(int i) { return threadIdx.x % 32 / 4 + 8 * i; }
 
   __forceinline__ void add(const Piece (&left)[kLeftRows], const Piece& right) {
-#define FERRY_MMA(type)                                                                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "     \
-      "{%0, %1, %2, %3};"                                                                                              \
-      : "+f"(at[0]), "+f"(at[1]), "+f"(at[2]), "+f"(at[3])                                                             \
-      : "r"(left[0].at[i]), "r"(lower.at[i]), "r"(left[0].at[i + 1]), "r"(lower.at[i + 1]), "r"(right.at[i]),          \
+#define FERRY_MMA(type)                                                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                                  \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "                                                   \
+      "{%0, %1, %2, %3};"                                                                                     \
+      : "+f"(at[0]), "+f"(at[1]), "+f"(at[2]), "+f"(at[3])                                                    \
+      : "r"(left[0].at[i]), "r"(lower.at[i]), "r"(left[0].at[i + 1]), "r"(lower.at[i + 1]), "r"(right.at[i]), \
         "r"(right.at[i + 1]))
     const Piece lower = kLeftRows > 1 ? left[kLeftRows - 1] : Piece{};
 #pragma unroll
@@ -126,8 +127,8 @@ class WeightRing {
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
         const int copy = lane() + 32 * i, own = Job::kAlongTerms ? copy % kStepPieces * kInPiece : copy / kAcross;
-        const int place = Job::kAlongTerms ? place_along(copy / kStepPieces, copy % kStepPieces)
-                                           : place_across(copy % kAcross, own);
+        const int place =
+            Job::kAlongTerms ? place_along(copy / kStepPieces, copy % kStepPieces) : place_across(copy % kAcross, own);
         const int term = first_term(step_) + own;
         const bool exists = term < job_.terms();
         const Column<S>& from = columns_[Job::kAlongTerms ? i : 0];
@@ -158,10 +159,10 @@ class WeightRing {
   __forceinline__ static void copy_async(Piece* to, const S* from, bool exists) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                     u32(__cvta_generic_to_shared(to))),
-                 "l"(from), "r"(exists ? 16 : 0), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(u32(__cvta_generic_to_shared(to))),
+        "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+        : "memory");
   }
 
   __forceinline__ void find_columns() {
