@@ -111,7 +111,7 @@ void SharedPlan::build_kernels(const Binding& open) {
       std::vector<kernels::OpenKernel> built = build_open(on, bundles, open);
       for (std::size_t i = 0; i < built.size(); ++i) {
         kernels_[positions[i]] = std::move(built[i]);
-        std::ranges::for_each(instructions[positions[i]].fusions, drop_math);
+        for (Fusion& fusion : instructions[positions[i]].fusions) drop_math(fusion);
       }
     });
   }

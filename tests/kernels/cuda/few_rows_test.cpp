@@ -122,7 +122,7 @@ TEST_CASE("projections of few rows rotate their heads and write the cache", "[fe
   try {
     synchronize(device);
   } catch (const Error&) {
-    // The step has two bad writes, and the first may be found before the second has run.
+    // Ignored: the step has two bad writes, and the first may be found before the second has run.
   }
   CHECK(matches(on_gpu[5].to(cpu()), in[5], 0));
 }
