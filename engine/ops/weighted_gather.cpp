@@ -50,6 +50,8 @@ struct GatherTaps final : Op {
     const Device device = in[0].device();
     if (!device.is_cuda() || device.is_group() || entries == 0) return false;
     if (std::ranges::any_of(in, [](const Tensor& x) { return x.numel() == 0; })) return false;
+    if (kernels::is_float8(in[0].dtype()) || kernels::is_float8(in[1].dtype()))
+      return refuse_kernel("the kernel takes no 8-bit floats");
     if (result == Role::table && is_deterministic()) return refuse_kernel("the kernel adds in any order");
     return result != Role::weights || !has_ends(in);
   }

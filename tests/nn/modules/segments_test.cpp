@@ -89,6 +89,12 @@ TEST_CASE("embedding_bag refuses offsets that do not divide its ids", "[layers]"
   CHECK_ERROR(embedding_bag(ids + 1, table, whole_numbers({0})), "embedding_bag", "index 2");
 }
 
+DEVICE_TEST("embedding_bag sums the rows of a table of 8-bit floats", "[layers]") {
+  const Tensor table = reshape(arange(4, {f32, device}), {2, 2}).to(DType::f8_e4m3);
+  const Tensor ids = whole_numbers({0, 1, 1}).to(device), offsets = whole_numbers({0, 2}).to(device);
+  CHECK(holds(embedding_bag(ids, table, offsets, {}, {.mode = EmbeddingBagMode::sum}).to(f32), {2, 4, 2, 3}));
+}
+
 TEST_CASE("CTC sums the paths that spell the target", "[losses]") {
   const Tensor log_p = log(tensor({0.6, 0.4, 0.3, 0.7}, {2, 2}, {f64})).requires_grad_();
   const Tensor one = whole_numbers({1}), two = whole_numbers({2}), twice = whole_numbers({1, 1});
