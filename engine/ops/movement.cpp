@@ -294,10 +294,11 @@ Tensor op_overloads::pad(const Tensor& x, const Shape& widths, PadMode mode) {
                 .run();
   }
   // Channels that are innermost in memory stay so.
-  const bool channels_inside = first == 2 && x.strides()[1] == 1 && !x.is_contiguous();
-  const Tensor lines = flatten(source, first), table = channels_inside ? transpose(lines, 1, 2) : lines;
-  const Tensor items = Along::entries("pad", first + 1, channels_inside ? 1 : first, flatten(index)).gather(table);
-  return unflatten(channels_inside ? transpose(items, 1, 2) : items, first, index.shape());
+  const bool channels_inside = first >= 2 && x.strides()[1] == 1 && !x.is_contiguous();
+  const Tensor lines = flatten(source, first), table = channels_inside ? move_dim(lines, 1, first) : lines;
+  const Tensor items =
+      Along::entries("pad", first + 1, channels_inside ? first - 1 : first, flatten(index)).gather(table);
+  return unflatten(channels_inside ? move_dim(items, first, 1) : items, first, index.shape());
 }
 
 Tensor flip(const Tensor& x, const Dims& dims) {

@@ -21,6 +21,15 @@ DEVICE_TEST("pad reflects, replicates and wraps", "[rearrange]") {
   CHECK_ERROR(pad(x, {1}, PadMode::reflect), "pad", "pair");
 }
 
+DEVICE_TEST("padding only the width keeps an image channels-last", "[rearrange]") {
+  const Tensor image = reshape(arange(8, {f32, device}), {1, 2, 2, 2}).to(channels_last);
+  for (const Shape& widths : {Shape{1, 0}, Shape{1, 0, 0, 0}}) {
+    const Tensor padded = pad(image, widths, PadMode::reflect);
+    CHECK(is_channels_last(padded));
+    CHECK(holds(padded, {1, 0, 1, 3, 2, 3, 5, 4, 5, 7, 6, 7}));
+  }
+}
+
 DEVICE_TEST("a diagonal is a view, and the other rearrangements are copies", "[rearrange]") {
   const Tensor x = reshape(arange(6, {f32, device}), {2, 3});
   const List copies{diag(x), roll(x, 0), tile(x, {}), unfold(x, 1, 3, 1), pad(x, {0, 0}, PadMode::reflect)};
