@@ -9,6 +9,7 @@
 #include <queue>
 
 #include "engine/autograd/history.h"
+#include "engine/autograd/remade_output.h"
 #include "engine/dispatch/stages/trace.h"
 #include "engine/tensor/sharded.h"
 
@@ -27,7 +28,7 @@ Port port_of(const Tensor& tensor, std::uint64_t saves, std::size_t index) {
 }
 
 void check_unchanged(const Node& node, const Port& port, const char* role, std::size_t index) {
-  if (!port.saved.defined() || impl(port.saved).storage->version() == port.version) return;
+  if (!is_overwritten(port)) return;
   fail("backward", role, ' ', index, " of ", node.name(), " (", port.dtype, port.shape, " on ", port.device,
        ") was changed in place after it was saved for the gradient; write to a clone(), or after backward");
 }
@@ -41,6 +42,10 @@ Tensor restore(const Port& port, const Edge& edge) {
 }
 
 }  // namespace
+
+bool is_overwritten(const Port& port) {
+  return port.saved.defined() && impl(port.saved).storage->version() != port.version;
+}
 
 Node::Node() : sequence(next_sequence.fetch_add(1, std::memory_order_relaxed)) {}
 
@@ -113,7 +118,11 @@ Tensor Backward::output(std::size_t index) const {
 
 void check_saved(const Node& node) {
   for (std::size_t i = 0; i < node.inputs.size(); ++i) check_unchanged(node, node.inputs[i], "input", i);
-  for (std::size_t i = 0; i < node.outputs.size(); ++i) check_unchanged(node, node.outputs[i], "output", i);
+  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+    if (i == 0 && is_overwritten(node.outputs[0]) && dynamic_cast<const RemakesOutput*>(node.op.get()) != nullptr)
+      continue;
+    check_unchanged(node, node.outputs[i], "output", i);
+  }
 }
 
 // A node's sequence is higher than those of its inputs. So by the time it is at the top of the queue, every edge to it

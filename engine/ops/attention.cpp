@@ -84,8 +84,8 @@ Tensor attention_of_four_dims(const AttentionInputs& in, const AttentionRule& ru
     note_decomposition(kAttentionCall, obstacle);
     return decomposed_attention(with_group_dim(in), rule).to(dtype);
   }
-  // Backward reads the kernel's result. The caller gets another, which it is free to write, except in a half type on a
-  // GPU, where the copy would cost too much.
+  // Backward reads the kernel's result, and computes it again if it has been written. The caller gets a copy, except in
+  // a half type on a GPU, where that would cost too much.
   const Tensor out = flash_attention(with_group_dim(on_gpu ? for_gpu_kernels(in) : in), rule);
   return dtype == wide(dtype) && out.requires_grad() ? out.clone() : out.to(dtype);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/autograd/remade_output.h"
 #include "engine/autograd/tape.h"
 #include "engine/dispatch/axes.h"
 #include "engine/dispatch/decomposed.h"
@@ -89,9 +90,11 @@ struct Flash : Op {
 
   bool kernel_accepts(Inputs in) const override {
     if (in[0].numel() == 0 || in[2].numel() == 0) return refuse_kernel("a tensor is empty");
-    const std::string refusal = kernels::dispatch(impl(in[0]).storage->backend().compute(), [&](auto& on) {
-      return flash_attention_refusal(on, problem_of(in, results_of(in)));
-    });
+    Problem problem = problem_of(in, results_of(in));
+    // A rank may be given some of the queries, which not every kernel takes. So ask as if they were part of more.
+    if (mesh_of(in[0]) != nullptr && in[0].size(-2) > 1) ++problem.origin.queries;
+    const std::string refusal = kernels::dispatch(impl(in[0]).storage->backend().compute(),
+                                                  [&](auto& on) { return flash_attention_refusal(on, problem); });
     return refusal.empty() || refuse_kernel(refusal);
   }
 
@@ -225,7 +228,7 @@ struct FlashGradient final : Flash {
 
 /// Outputs: the result, and for `backward` each row's log of the sum of exp(score) and, if `stores_kept`, a bit for
 /// each weight that says whether dropout kept it.
-struct FlashAttention final : Flash {
+struct FlashAttention final : Flash, RemakesOutput {
   FlashAttention(const AttentionRule& rule, const Problem::Origin& origin, ProblemSlots reads, bool stores_kept)
       : Flash(rule, origin, std::move(reads), {Problem::out, Problem::log_sum}) {
     if (stores_kept) writes.push_back(Problem::kept);
@@ -260,10 +263,13 @@ struct FlashAttention final : Flash {
   }
 
   Tensors backward(const Backward& pass) const override {
-    const Tensor out = pass.output();
-    const bool on_gpu = out.device().is_cuda();
     Tensors inputs;
     for (std::size_t i = 0; i < pass.input_count(); ++i) inputs.push_back(pass.input(i));
+    // Dropout's draw is among the inputs, so a second run drops the same weights.
+    const Tensor out = is_overwritten(pass.output_port())
+                           ? apply_all(std::make_shared<const FlashAttention>(*this), inputs)[0]
+                           : pass.output();
+    const bool on_gpu = out.device().is_cuda();
     inputs.push_back(out);
     for (std::size_t i = 1; i < writes.size(); ++i) inputs.push_back(pass.output(i));
     inputs.push_back(on_gpu ? with_aligned_rows(with_layout(pass.grad(), impl(out).layout)) : pass.grad());

@@ -11,7 +11,8 @@ namespace {
 using kernels::FewRowsFusion;
 using ValueKind = Fusion::Value::Kind;
 
-/// Its inputs and outputs are whole blocks. Only passes make it, so no stage ever sees it.
+/// Its inputs and outputs are whole blocks. Only passes make it, so no stage ever sees it. Its attributes are for
+/// the log and leave out its math, so passes that compare ops must run before it is made.
 struct FewRowsOp final : Op {
   explicit FewRowsOp(FewRowsFusion fusion) : fusion(std::move(fusion)) {}
   FewRowsFusion fusion;

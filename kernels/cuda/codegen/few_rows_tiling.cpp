@@ -38,8 +38,9 @@ FewRowsTiling::FewRowsTiling(const Problem& problem, const GpuDescription& gpu)
   constexpr int kForOthers = 18 << 10;  // the driver, and a block of attention
   const int room = (gpu.shared_bytes_per_sm - kForOthers) / resident, stage_bytes = 16 * tile.ring_pieces();
   tile.stages = std::max(2, 1 + (room - tile.shared_bytes()) / stage_bytes);
-  resident = std::min<int>(resident,
-                           gpu.resident_blocks({device::kFewRowsThreads, 0, tile.shared_bytes() + kStaticSharedBytes}));
+  // If none fits the launch must fail, and an empty grid would not.
+  resident = std::clamp<int>(
+      gpu.resident_blocks({device::kFewRowsThreads, 0, tile.shared_bytes() + kStaticSharedBytes}), 1, resident);
   blocks = std::min(tiles_of(tile.width), int64_t{resident} * gpu.sms);
 }
 

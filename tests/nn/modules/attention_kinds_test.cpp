@@ -338,3 +338,12 @@ DEVICE_TEST("bad heads, lengths, offsets and windows are refused with the fix", 
   CHECK(matches(step(integers({2})), q));
   CHECK(matches(attend({.window = std::numeric_limits<int64_t>::max()}), q));
 }
+
+GROUP_TEST("a few queries may be split among ranks, whichever kernel would take them all", "[attention]") {
+  const NoGrad no_grad;
+  const Tensor q = randn({1, 1, 4, 8}).to(bf16), k = randn({1, 1, 9, 8}).to(bf16);
+  const AttentionOptions options{.is_causal = true, .scale = -0.5};  // which a GPU's tiled kernels refuse
+  const Tensor keys = comm::replicate(k, group);
+  const Tensor got = scaled_dot_product_attention(comm::shard(q, group, 2), keys, keys, options);
+  CHECK(matches(got, scaled_dot_product_attention(q, k, k, options), 1e-2));
+}

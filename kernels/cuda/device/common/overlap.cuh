@@ -14,6 +14,7 @@ inline void let_next_kernel_start() {
 }
 
 /// A kernel that is launched early must call this before it writes, and before it reads what others may be writing.
+/// It must not read that through `__ldg` or a `__restrict__` pointer: the compiler may move such loads above the wait.
 inline void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

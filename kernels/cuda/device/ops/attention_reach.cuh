@@ -4,7 +4,7 @@
 // 2. Causality, the window, the length and the documents each leave a query one range of keys too, and all are
 //    intersected. A bad length or offset, which the engine reports, gives a range within the keys all the same.
 // 3. The tile's bounds follow, by which attention skips the tiles of keys that are hidden and masks only the mixed
-// ones.
+//    ones.
 //
 // So a padding mask, or any other whose rows have no holes, is not read again.
 #pragma once

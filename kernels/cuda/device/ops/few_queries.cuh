@@ -3,8 +3,7 @@
 //
 //   1. It finds the keys that the query may see, from the lengths and offsets on the device, and takes its share.
 //   2. `Lanes` threads take a key at a time, with 8 features each. They keep a *partial*: the greatest score so far,
-//   the
-//      sum of exp(score - greatest), and the sum of the values with those weights.
+//      the sum of exp(score - greatest), and the sum of the values with those weights.
 //   3. Partials are merged in a fixed order: by shuffles in a warp, then through shared memory.
 //   4. The blocks of a query merge theirs in the first one's shared memory, if they are a cluster. Otherwise they leave
 //      them for a second kernel.
