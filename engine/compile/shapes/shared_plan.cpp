@@ -27,12 +27,6 @@ bool must_repeat_bits(const Program& traced) {
 /// Whether it leaves room for the placeholders, whose products are some hundred times larger.
 bool is_modest(int64_t size) { return size < int64_t{1} << 44; }
 
-/// Once its kernel is built, a fusion only says what memory it uses. Without its math it is quicker to copy and to
-/// walk.
-void drop_math(Fusion& fusion) {
-  std::erase_if(fusion.values, [](const Fusion::Value& value) { return !value.has_access(); });
-}
-
 void bind_view(View& view, const Binding& binding) {
   for (Shape* sizes : {&view.layout.shape, &view.layout.strides}) {
     for (int64_t& size : *sizes) size = binding(size);
@@ -111,7 +105,9 @@ void SharedPlan::build_kernels(const Binding& open) {
       std::vector<kernels::OpenKernel> built = build_open(on, bundles, open);
       for (std::size_t i = 0; i < built.size(); ++i) {
         kernels_[positions[i]] = std::move(built[i]);
-        for (Fusion& fusion : instructions[positions[i]].fusions) drop_math(fusion);
+        // From here on a fusion only says what memory it uses. Without its math it is quicker to copy and to walk.
+        for (Fusion& fusion : instructions[positions[i]].fusions)
+          std::erase_if(fusion.values, [](const Fusion::Value& value) { return !value.has_access(); });
       }
     });
   }
