@@ -64,6 +64,10 @@ void insert_after_each(Program& program, std::vector<std::vector<Instruction>> a
 }  // namespace
 
 void carry_casts(Program& program) {
+  const auto may_be_copy = [](const Block& block) {
+    return block.is_temporary() && block.bytes >= kFewestCarriedBytes;
+  };
+  if (std::ranges::none_of(program.blocks, may_be_copy)) return;
   const Uses uses(program);
   Casts casts;
   for (int position = 0; position < std::ssize(program.instructions); ++position) {

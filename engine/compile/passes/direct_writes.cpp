@@ -89,7 +89,10 @@ class DirectWrites {
 
 void write_directly(Program& program) {
   DirectWrites pass(program);
-  for (int position = 0; position < std::ssize(program.instructions); ++position) pass.visit(position);
+  for (int position = 0; position < std::ssize(program.instructions); ++position) {
+    program.prefetch(position);
+    pass.visit(position);
+  }
   std::erase_if(program.instructions,
                 [](const Instruction& each) { return each.op == nullptr && each.fusions.empty(); });
 }

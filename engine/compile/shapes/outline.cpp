@@ -22,7 +22,10 @@ class OutlineWalk {
       note(block.device.is_cuda(), block.device.index(), block.captured, block.given, block.kept);
       visit_size(block.bytes);
     }
-    for (Instruction& instruction : program.instructions) visit(instruction);
+    for (int64_t position = 0; position < std::ssize(program.instructions); ++position) {
+      program.prefetch(position);
+      visit(program.instructions[position]);
+    }
   }
 
   std::vector<int64_t> structure;

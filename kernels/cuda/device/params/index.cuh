@@ -41,8 +41,8 @@ struct DropOverwrittenParams {
 
 struct AddRowsParams {
   InPointer items, index;
-  InPointer order;                               // sorts `index`
-  OutPointer table;                              // holds zeros
+  InPointer order;  // sorts `index`
+  OutPointer table;
   i64 rows, columns, row_stride, column_stride;  // of the items
   i64 table_rows, table_stride;
   ShardReporter reporter;
