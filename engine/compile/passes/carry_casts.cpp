@@ -15,6 +15,8 @@ namespace {
 /// The casts of smaller tensors share a launch, and cost little.
 constexpr std::size_t kFewestCarriedBytes = std::size_t{32} << 10;
 
+bool may_be_carried(const Block& copy) { return copy.is_temporary() && copy.bytes >= kFewestCarriedBytes; }
+
 /// Whether it narrows all of a captured tensor, as that was when the call began, and the step updates that later.
 bool is_early_cast(const Program& program, const Uses& uses, int position) {
   const Instruction& instruction = program.instructions[position];
@@ -24,8 +26,8 @@ bool is_early_cast(const Program& program, const Uses& uses, int position) {
   const View &from = instruction.inputs[0], &to = instruction.outputs[0];
   const Block &source = program.blocks[from.block], &copy = program.blocks[to.block];
   const auto& updates = uses.writers[from.block];
-  return source.captured && !updates.empty() && updates.front() > position && copy.is_temporary() &&
-         copy.bytes >= kFewestCarriedBytes && uses.writers[to.block].size() == 1 && !uses.readers[to.block].empty() &&
+  return source.captured && !updates.empty() && updates.front() > position && may_be_carried(copy) &&
+         uses.writers[to.block].size() == 1 && !uses.readers[to.block].empty() &&
          itemsize(to.dtype) < itemsize(from.dtype) && from.layout.same_strides(to.layout) && from.layout.is_dense() &&
          from.access().bytes() == source.bytes && to.access().bytes() == copy.bytes;
 }
@@ -64,10 +66,7 @@ void insert_after_each(Program& program, std::vector<std::vector<Instruction>> a
 }  // namespace
 
 void carry_casts(Program& program) {
-  const auto may_be_copy = [](const Block& block) {
-    return block.is_temporary() && block.bytes >= kFewestCarriedBytes;
-  };
-  if (std::ranges::none_of(program.blocks, may_be_copy)) return;
+  if (std::ranges::none_of(program.blocks, may_be_carried)) return;
   const Uses uses(program);
   Casts casts;
   for (int position = 0; position < std::ssize(program.instructions); ++position) {

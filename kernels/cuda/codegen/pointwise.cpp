@@ -118,11 +118,13 @@ KernelSource Body::source(std::string_view file, const std::string& entry) const
 }
 
 Kernel Body::load(CudaStream& stream, std::string_view file, const std::string& entry, ParamsType params) const {
-  const std::array identities{static_cast<std::uintptr_t>(mapping_.program->id()),
-                              reinterpret_cast<std::uintptr_t>(params.type)};
-  std::string key(entry.size() + sizeof identities + 1 + 3 * access_.size(), '\0');
+  const auto program = mapping_.program->id();
+  const std::size_t length = entry.size() + sizeof program + 1 + 3 * access_.size();
+  std::string key;
+  key.reserve(length + sizeof(std::uintptr_t));
+  key.resize(length);
   char* end = std::ranges::copy(entry, key.data()).out;
-  end = std::copy_n(reinterpret_cast<const char*>(&identities), sizeof identities, end);
+  end = std::copy_n(reinterpret_cast<const char*>(&program), sizeof program, end);
   *end++ = static_cast<char>(mapping_.compute);
   for (const Access access : access_) *end++ = static_cast<char>(access);
   for (const Buffer& output : mapping_.outputs) *end++ = static_cast<char>(output.dtype);
@@ -130,6 +132,7 @@ Kernel Body::load(CudaStream& stream, std::string_view file, const std::string& 
     *end++ = static_cast<char>(input.kind);
     *end++ = static_cast<char>(input.buffer.dtype);
   }
+  params.add_to(key);
   const auto make = [&] { return params.required_of(source(file, entry)); };
   return load_kernel(stream, key, std::cref(make));
 }
