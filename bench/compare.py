@@ -106,8 +106,9 @@ def run_with(caches: str, command: list[str]) -> Run:
 
 
 def run_cold(command: list[str], then_warm: bool, kept_caches: str | None = None) -> Run:
-    with tempfile.TemporaryDirectory() as empty:
-        caches = kept_caches or empty
+    if kept_caches:  # no run is then a cold one
+        return run_with(kept_caches, command)
+    with tempfile.TemporaryDirectory() as caches:
         cold = run_with(caches, command)
         return replace(run_with(caches, command), cold_us=cold.us) if then_warm else cold
 
@@ -133,7 +134,7 @@ def other_passes(ours: Run, theirs: dict[str, Run]) -> dict[str, tuple[float, fl
     return {
         figure: (getattr(ours, figure), min(getattr(run, figure) for run in theirs.values()))
         for figure in ("second_pass_us", "cold_us")
-        if getattr(ours, figure) is not None
+        if all(getattr(run, figure) is not None for run in (ours, *theirs.values()))
     }
 
 
