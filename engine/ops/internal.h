@@ -24,6 +24,9 @@ Tensor extreme_gradient(const Tensor& gradient, const Tensor& x, const Tensor& e
 /// The rows of a 2-D `table` that the 1-D `index` names. Unlike index_select's, its gradient is always deterministic.
 Tensor select_rows(const char* call, const Tensor& table, const Tensor& index);
 
+/// `sort(list).values`, without finding the indices. A zero may lose its sign.
+Tensor sorted_values(const char* call, const Tensor& list);
+
 /// A view with dim `from` moved to `to`, and the others in their order.
 Tensor move_dim(const Tensor& x, std::size_t from, std::size_t to);
 

@@ -103,8 +103,10 @@ UniqueResult distinct_entries(const char* call, const Tensor& x, const UniqueOpt
   const auto as_rows = [&](const Tensor& list) { return flatten(unsqueeze(move_dim(list.detach(), dim, 0), -1), 1); };
   Tensor entries = options.dim && x.dim() > 0 ? x : flatten(x);
   const int64_t length = entries.shape()[dim];
-  const Tensor order = sorts ? order_of_rows(as_rows(entries)) : Tensor();
-  if (sorts) entries = index_select(entries, static_cast<int64_t>(dim), order);
+  const bool needs_order = sorts && (entries.dim() > 1 || options.return_inverse);
+  const Tensor order = needs_order ? order_of_rows(as_rows(entries)) : Tensor();
+  if (sorts)
+    entries = needs_order ? index_select(entries, static_cast<int64_t>(dim), order) : sorted_values(call, entries);
   const Tensor rows = as_rows(entries);
 
   const Tensor differs = slice(rows, 0, 1) != slice(rows, 0, 0, -1);
@@ -147,7 +149,7 @@ Tensor isin(const Operand& elements, const Operand& test_elements, bool invert) 
   if (among == nullptr) return elements == test_elements;
   if (sought == nullptr) return any(elements == test_elements);
   if (among->numel() == 0) return zeros_like(*sought, {boolean});
-  const Tensor sorted = sort(flatten(among->detach())).values, list = flatten(sought->detach());
+  const Tensor sorted = sorted_values("isin", flatten(among->detach())), list = flatten(sought->detach());
   const Tensor nearest = minimum(count_before("isin", sorted, list, false), sorted.numel() - 1);
   return reshape(index_select(sorted, 0, nearest) == list, sought->shape());
 }

@@ -4,7 +4,9 @@
 #include <ferry/searching.h>
 #include <ferry/sorting.h>
 
+#include "engine/autograd/tape.h"
 #include "engine/formula/formula.h"
+#include "engine/ops/gather_scatter.h"
 #include "engine/ops/in_range.h"
 #include "engine/ops/internal.h"
 #include "kernels/ops/sort.h"
@@ -37,6 +39,31 @@ struct ArgSort final : Op {
     const kernels::Sorting sorting{kernels::dense_buffer(buffer_of(in[0]).data, in[0].dtype(), rows),
                                    buffer_of(out[0]).as<int64_t>(), kept, descending};
     kernels::dispatch(stream, [&](auto& on) { argsort(on, sorting); });
+  }
+};
+
+/// The values along the last dim of a row-major tensor, rising.
+struct SortValues final : Op {
+  explicit SortValues(const char* call) : call(call) {}
+  const char* call;
+
+  std::string_view kind() const override { return "sort_values"; }
+  std::string_view name() const override { return call; }
+  Attributes attributes() const override { return {}; }
+  OpClass op_class() const override { return OpClass::per_sample; }
+  Specs infer(Inputs in) const override { return {{Layout::row_major(in[0].shape()), in[0].dtype()}}; }
+  Saves saves(const Needs& /*needs*/) const override { return {.inputs = 1}; }
+
+  void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
+    if (out[0].numel() == 0) return;
+    const Shape rows{in[0].numel() / in[0].size(-1), in[0].size(-1)};
+    const kernels::Buffer values = kernels::dense_buffer(buffer_of(in[0]).data, in[0].dtype(), rows);
+    kernels::dispatch(stream, [&](auto& on) { sort_values(on, values, buffer_of(out[0]).data); });
+  }
+
+  Tensors backward(const Backward& pass) const override {
+    const Tensor x = pass.input(0);
+    return {Along{call, x.shape().size() - 1, argsort(x)}.sum(x.shape(), pass.grad())};
   }
 };
 
@@ -78,6 +105,8 @@ Tensor draw_any(const Tensor& weights, int64_t count, Generator& generator) {
 }
 
 }  // namespace
+
+Tensor sorted_values(const char* call, const Tensor& list) { return apply(SortValues(call), {list.contiguous()}); }
 
 Tensor argsort(const Tensor& x, int64_t dim, bool descending) {
   return first_indices("argsort", x, std::nullopt, dim, descending);

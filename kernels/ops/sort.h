@@ -16,4 +16,8 @@ struct Sorting {
 void argsort(CpuStream& stream, const Sorting& sorting);
 void argsort(CudaStream& stream, const Sorting& sorting);
 
+/// The values alone, rising, which moves half as much. A zero may lose its sign, and a NaN its payload.
+void sort_values(CpuStream& stream, const Buffer& values, void* sorted);
+void sort_values(CudaStream& stream, const Buffer& values, void* sorted);
+
 }  // namespace ferry::kernels

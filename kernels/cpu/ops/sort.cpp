@@ -13,16 +13,17 @@
 namespace ferry::kernels {
 namespace {
 
+constexpr auto sorts_below = [](auto a, auto b) { return a < b || (a == a && b != b); };
+
 template <class W>
 void argsort_rows(const W* values, const Sorting& sorting) {
   struct Entry {
     W value;
     int64_t column;
   };
-  const auto below = [](W a, W b) { return a < b || (a == a && b != b); };
   const auto precedes = [&](const Entry& a, const Entry& b) {
-    if (below(a.value, b.value)) return !sorting.descending;
-    return below(b.value, a.value) ? sorting.descending : a.column < b.column;
+    if (sorts_below(a.value, b.value)) return !sorting.descending;
+    return sorts_below(b.value, a.value) ? sorting.descending : a.column < b.column;
   };
   const int64_t columns = sorting.values.shape[1], kept = sorting.kept;
   cpu::parallel_for(sorting.values.shape[0], cpu::kGrain / 8 / columns, [&](int64_t begin, int64_t end) {
@@ -45,6 +46,21 @@ void argsort(CpuStream& stream, const Sorting& sorting) {
   const Buffer values = dtype == stored.dtype ? stored : dense_buffer(widened.data(), dtype, stored.shape);
   if (dtype != stored.dtype) copy(stream, stored, values);
   cpu::with_wide(dtype, [&]<class W>(W) { argsort_rows(values.as<const W>(), sorting); });
+}
+
+void sort_values(CpuStream& stream, const Buffer& values, void* sorted) {
+  const DType dtype = wide(values.dtype);
+  const Scratch memory(stream, numel(values.shape) * itemsize(dtype));
+  const Buffer widened = dense_buffer(memory.data(), dtype, values.shape);
+  const int64_t columns = values.shape[1];
+  copy(stream, values, widened);
+  cpu::with_wide(dtype, [&]<class W>(W) {
+    cpu::parallel_for(values.shape[0], cpu::kGrain / 8 / columns, [&](int64_t begin, int64_t end) {
+      for (W* row = widened.as<W>() + begin * columns; begin++ < end; row += columns)
+        std::sort(row, row + columns, sorts_below);
+    });
+  });
+  copy(stream, widened, dense_buffer(sorted, values.dtype, values.shape));
 }
 
 }  // namespace ferry::kernels

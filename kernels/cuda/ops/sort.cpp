@@ -16,7 +16,20 @@ namespace {
 
 constexpr int64_t kFewEntries = 1 << 17;
 
-void merge_sort(CudaStream& stream, const Sorting& sorting, std::size_t key_bytes, const char* key_type) {
+/// The unsigned integers that stand for the values of a sort.
+struct SortKeys {
+  explicit SortKeys(const Buffer& values)
+      : bytes(std::max<std::size_t>(itemsize(values.dtype), 4)), type(bytes == 8 ? "u64" : "u32") {
+    if (const int64_t columns = values.shape[1]; columns > std::numeric_limits<std::uint32_t>::max())
+      fail("sort", "a line of ", columns, " elements is more than a GPU sorts; split it, or sort it on the CPU");
+  }
+
+  std::size_t bytes;
+  const char* type;
+};
+
+void merge_sort(CudaStream& stream, const Sorting& sorting) {
+  const auto [key_bytes, key_type] = SortKeys(sorting.values);
   using device::kRankedWays, device::kSortThreads, device::kSortTile;
   const DType dtype = sorting.values.dtype;
   const int64_t rows = sorting.values.shape[0], columns = sorting.values.shape[1], kept = sorting.kept;
@@ -58,19 +71,22 @@ void merge_sort(CudaStream& stream, const Sorting& sorting, std::size_t key_byte
   }
 }
 
-void radix_sort(CudaStream& stream, const Sorting& sorting, std::size_t key_bytes, const char* key_type) {
+/// Writes `sorted` in place of the indices, if that is not null.
+void radix_sort(CudaStream& stream, const Sorting& sorting, void* sorted = nullptr) {
+  const auto [key_bytes, key_type] = SortKeys(sorting.values);
+  const bool by_index = sorted == nullptr;
   using device::kDigitValues;
   const int64_t rows = sorting.values.shape[0], columns = sorting.values.shape[1];
   const int digits = static_cast<int>(key_bytes);
   const int64_t tiles = ceil_div(columns, int64_t{device::radix_rounds(digits)} * kDigitValues);
   const int64_t histograms = 2 * rows * tiles * kDigitValues, taken = histograms + rows * digits * kDigitValues;
   const int64_t words = taken + rows * digits;
-  const Scratch keys(stream, 2 * rows * columns * key_bytes), origins(stream, 2 * rows * columns * itemsize(i32)),
-      counters(stream, words * itemsize(i32));
+  const Scratch keys(stream, 2 * rows * columns * key_bytes),
+      origins(stream, by_index ? 2 * rows * columns * itemsize(i32) : 0), counters(stream, words * itemsize(i32));
   const Buffer cleared = dense_buffer(counters.data(), i32, {words});
   fill(stream, Source::of(0), cleared);
   device::RadixSortParams params{.values = cuda::checked(stream, sorting.values.data),
-                                 .indices = cuda::checked(stream, sorting.indices),
+                                 .result = cuda::checked(stream, by_index ? sorting.indices : sorted),
                                  .keys = cuda::checked(stream, keys.data()),
                                  .origins = cuda::checked(stream, origins.data()),
                                  .published = cuda::checked(stream, cleared.data),
@@ -82,25 +98,26 @@ void radix_sort(CudaStream& stream, const Sorting& sorting, std::size_t key_byte
                                  .tiles = static_cast<std::uint32_t>(tiles),
                                  .digit = 0,
                                  .descending = sorting.descending};
-  const auto launch = [&](const char* name) {
-    cuda::launch(stream, "ops/radix_sort.cuh", cuda::instance(name, sorting.values.dtype, key_type),
-                 {.grid = {rows * tiles}, .block = {kDigitValues}}, params);
+  const auto launch = [&](const std::string& entry) {
+    cuda::launch(stream, "ops/radix_sort.cuh", entry, {.grid = {rows * tiles}, .block = {kDigitValues}}, params);
   };
-  launch("count_digits");
-  for (; params.digit < digits; ++params.digit) launch("sort_by_digit");
+  launch(cuda::instance("count_digits", sorting.values.dtype, key_type));
+  for (; params.digit < digits; ++params.digit)
+    launch(cuda::instance("sort_by_digit", sorting.values.dtype, key_type, by_index));
 }
 
 }  // namespace
 
 void argsort(CudaStream& stream, const Sorting& sorting) {
   const int64_t rows = sorting.values.shape[0], columns = sorting.values.shape[1];
-  if (columns > std::numeric_limits<std::uint32_t>::max()) {
-    fail("sort", "a line of ", columns, " elements is more than a GPU sorts; split it, or sort it on the CPU");
-  }
-  const std::size_t key_bytes = std::max<std::size_t>(itemsize(sorting.values.dtype), 4);
+  const std::size_t key_bytes = SortKeys(sorting.values).bytes;
   // A merge sort moves the entries once for each doubling of a tile up to `kept`, and a radix sort once for each digit.
   const bool by_digits = rows * columns > kFewEntries && sorting.kept > int64_t{device::kSortTile} << key_bytes * 3 / 4;
-  (by_digits ? radix_sort : merge_sort)(stream, sorting, key_bytes, key_bytes == 8 ? "u64" : "u32");
+  by_digits ? radix_sort(stream, sorting) : merge_sort(stream, sorting);
+}
+
+void sort_values(CudaStream& stream, const Buffer& values, void* sorted) {
+  radix_sort(stream, {values, nullptr, values.shape[1], false}, sorted);
 }
 
 }  // namespace ferry::kernels

@@ -110,13 +110,14 @@ struct PublishedCounts {
   }
 };
 
-/// Where a thread takes one value of the digit, that is threadIdx.x.
-template <class T, class Key>
-__global__ void __launch_bounds__(kDigitValues, 3) sort_by_digit(const __grid_constant__ RadixSortParams p) {
+/// Where a thread takes one value of the digit, that is threadIdx.x. The result is indices if `ByIndex`, or values.
+template <class T, class Key, bool ByIndex = true>
+__global__ void __launch_bounds__(kDigitValues, ByIndex ? 3 : 4)
+    sort_by_digit(const __grid_constant__ RadixSortParams p) {
   using Share = RadixShare<Key>;
   constexpr int kWarps = kDigitValues / 32;
   __shared__ Key ordered_keys[Share::kTile];
-  __shared__ u32 ordered_columns[Share::kTile], taken_tile, shifts[kDigitValues];
+  __shared__ u32 ordered_columns[ByIndex ? Share::kTile : 1], taken_tile, shifts[kDigitValues];
   __shared__ u16 places[kWarps][kDigitValues];  // each warp's count of each value, and later where they go in the tile
   const i64 row = blockIdx.x / p.tiles;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kDigitValues, 3) sort_by_digit(const __grid_co
   for (auto& of_warp : places) of_warp[threadIdx.x] = 0;
 #pragma unroll
   for (int digit = 0; digit < Share::kDigits; ++digit) passes |= !__syncthreads_or(in_row[digit] == p.columns) << digit;
-  if (passes == 0) passes = 1;  // equal keys still need their indices written
+  if (passes == 0) passes = 1;  // equal keys still need their result written
   if ((passes >> p.digit & 1) == 0) return;
   const int pass = __popc(passes & ((1 << p.digit) - 1));
 
@@ -145,7 +146,7 @@ __global__ void __launch_bounds__(kDigitValues, 3) sort_by_digit(const __grid_co
 #pragma unroll
   for (int round = 0; round < Share::kRounds; ++round) {
     if (pass > 0) keys[round] = all_keys[read + own.offset(round)];
-    columns[round] = pass > 0 ? all_columns[read + own.offset(round)] : own.first + Share::place(round);
+    if (ByIndex) columns[round] = pass > 0 ? all_columns[read + own.offset(round)] : own.first + Share::place(round);
   }
 
 #pragma unroll
@@ -177,14 +178,15 @@ __global__ void __launch_bounds__(kDigitValues, 3) sort_by_digit(const __grid_co
   for (int round = 0; round < Share::kRounds; ++round) {
     const u32 place = places[warp][digit_of(keys[round], p.digit)] + ranks[round];
     ordered_keys[place] = keys[round];
-    ordered_columns[place] = columns[round];
+    if (ByIndex) ordered_columns[place] = columns[round];
   }
   const u32 before = earlier.sum_of_earlier_tiles();
   earlier.publish(before + in_tile, true);
   shifts[threadIdx.x] = u32(lower >> 32) + before - u32(lower);
   __syncthreads();
 
-  i64* indices = p.indices;
+  i64* indices = p.result;
+  T* sorted = p.result;
   const bool is_last = passes >> p.digit == 1;
 #pragma unroll 4
   for (int place = threadIdx.x; place < own.count; place += kDigitValues) {
@@ -192,7 +194,9 @@ __global__ void __launch_bounds__(kDigitValues, 3) sort_by_digit(const __grid_co
     const u32 rank = place + shifts[digit_of(key, p.digit)];
     if (!is_last) {
       all_keys[written + own.row_start + rank] = key;
-      all_columns[written + own.row_start + rank] = ordered_columns[place];
+      if (ByIndex) all_columns[written + own.row_start + rank] = ordered_columns[place];
+    } else if (!ByIndex) {
+      sorted[own.row_start + rank] = value_of<T>(key);
     } else if (rank < p.kept) {
       indices[row * p.kept + rank] = ordered_columns[place];
     }

@@ -45,6 +45,19 @@ Key key_of(T stored) {
   }
 }
 
+template <class T, class Key>
+T value_of(Key key) {
+  constexpr Key kSign = Key(1) << (8 * sizeof(Key) - 1);
+  if constexpr (kReal<Wide<T>>) {
+    const Key bits = (key & kSign) != 0 ? key ^ kSign : Key(0) - key;
+    Wide<T> value;
+    memcpy(&value, &bits, sizeof(Key));
+    return convert<T>(value);
+  } else {
+    return T(kSame<T, u32> ? key : key ^ kSign);
+  }
+}
+
 template <class Key>
 void put(const SortParams& p, Ranked<Key> entry, i64 row, i64 place) {
   Ranked<Key>* __restrict__ runs = p.runs;

@@ -29,7 +29,7 @@ constexpr int radix_rounds(int key_bytes) { return key_bytes == 4 ? 16 : 12; }
 
 struct RadixSortParams {
   InPointer values;
-  OutPointer indices;        // [rows, kept]
+  OutPointer result;         // [rows, kept]: indices, or values
   OutPointer keys, origins;  // [2, rows, columns]: keys, and the u32 column that each came from
   // These three start as zeros.
   OutPointer published;   // u64 [rows, tiles, kDigitValues]
