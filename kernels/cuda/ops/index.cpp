@@ -210,7 +210,14 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
     const Buffer strided = std::exchange(ids, dense_buffer(dense.data(), i64, ids.shape));
     copy(stream, strided, ids);
   }
-  cuda::order_rows(stream, indexing, ids, order.data<int64_t>());
+  constexpr int64_t kPackBytes = 16;
+  const int64_t row_bytes = columns * static_cast<int64_t>(itemsize(table.dtype));
+  const int64_t packs = table.shape[0] * row_bytes / kPackBytes;
+  const bool clears_beside = indexing.clears && cuda::ranks_ids(indexing) && table.strides[0] == columns &&
+                             cuda::aligned(table.data, kPackBytes) && row_bytes % kPackBytes == 0 && packs < 1U << 31;
+  if (indexing.clears && !clears_beside) fill(stream, Source::of(0), table);
+  const Scratch is_named(stream, clears_beside ? table.shape[0] : 0);
+  cuda::order_rows(stream, indexing, ids, order.data<int64_t>(), is_named.data<bool>());
 
   const int64_t threads = items.dtype == f64 ? kThreads / 2 : kThreads;  // a block stages 32 KB at most
   const auto has_packs = [](const Buffer& buffer) {
@@ -218,8 +225,10 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
            cuda::aligned(buffer.data, 4 * itemsize(buffer.dtype));
   };
   const int pack = columns % 4 == 0 && has_packs(items) && has_packs(table) ? 4 : 1;
+  const int64_t adding = ceil_div(rows, threads) * ceil_div(columns, 32);
+  const int64_t clearing = clears_beside ? ceil_div(packs, threads * device::kClearedByThread) : 0;
   cuda::launch(stream, "ops/add_rows.cuh", cuda::instance("add_rows", items.dtype, pack, threads, indexing.clears),
-               {.grid = {ceil_div(rows, threads) * ceil_div(columns, 32)}, .block = {threads}},
+               {.grid = {adding + clearing}, .block = {threads}},
                device::AddRowsParams{.items = cuda::checked(stream, items.data),
                                      .index = cuda::checked(stream, ids.data),
                                      .order = cuda::checked(stream, order.data()),
@@ -230,7 +239,9 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
                                      .column_stride = items.strides[1],
                                      .table_rows = table.shape[0],
                                      .table_stride = table.strides[0],
-                                     .reporter = shard_reporter(stream, indexing)});
+                                     .reporter = shard_reporter(stream, indexing),
+                                     .adding_blocks = static_cast<std::uint32_t>(adding),
+                                     .is_named = cuda::checked(stream, is_named.data())});
 }
 
 }  // namespace

@@ -1,8 +1,7 @@
-// What add_rows.cuh needs first: the stable order of some thousand ids, and a table of zeros.
+// What add_rows.cuh needs first: the stable order of some thousand ids, and which rows of the table they name.
 //
-// An id's place is the count of those that come before it. That is quadratic, but it is one pass, and it
-// hides behind the zeros, which the kernel's other blocks write and which leave the SMs idle. A warp ranks 8 ids, and
-// its lanes share all the others.
+// An id's place is the count of those that come before it. That is quadratic, but it is one pass. A warp ranks 8 ids,
+// and its lanes share all the others.
 #pragma once
 
 #include "kernels/cuda/device/common/common.cuh"
@@ -20,8 +19,7 @@ __forceinline__ void rank_ids(const OrderRowsParams& p) {
   i32 before[kRankedByWarp] = {};
 #pragma unroll
   for (int i = 0; i < kRankedByWarp; ++i) keys[i] = key_at(minimum(first + i, p.rows - 1));
-  // Beside the zeros a load takes microseconds, so the block fetches many at once.
-  constexpr u32 kStaged = 16 * kOrderThreads;
+  constexpr u32 kStaged = 16 * kOrderThreads;  // the block fetches many at once, and so waits for few loads
   __shared__ u32 others[kStaged];
   for (u32 start = 0; start < p.rows; start += kStaged) {
 #pragma unroll
@@ -44,14 +42,25 @@ __forceinline__ void rank_ids(const OrderRowsParams& p) {
   }
 }
 
-__global__ void __launch_bounds__(kOrderThreads) order_rows(const __grid_constant__ OrderRowsParams p) {
-  if (blockIdx.x < p.ranking_blocks) return rank_ids(p);
-  uint4* cleared = p.cleared;
-#pragma unroll
-  for (int i = 0; i < kClearedByThread; ++i) {
-    const i64 pack = (i64(blockIdx.x - p.ranking_blocks) * kClearedByThread + i) * kOrderThreads + threadIdx.x;
-    if (pack < p.cleared_packs) cleared[pack] = {};
+/// Each block has a range of the table's rows, and looks through all ids.
+__forceinline__ void mark_named_rows(const OrderRowsParams& p) {
+  const i64* __restrict__ index = p.index;
+  bool* __restrict__ is_named = p.is_named;
+  __shared__ bool marks[kMarkedByBlock];
+  const u32 start = (blockIdx.x - p.ranking_blocks) * kMarkedByBlock;
+  for (u32 at = threadIdx.x; at < kMarkedByBlock; at += kOrderThreads) marks[at] = false;
+  __syncthreads();
+#pragma unroll 16
+  for (u32 row = threadIdx.x; row < p.rows; row += kOrderThreads) {
+    if (const u64 at = u64(index[row]) - p.first - start; at < kMarkedByBlock) marks[at] = true;
   }
+  __syncthreads();
+  for (u32 at = threadIdx.x; at < minimum<u32>(p.held - start, kMarkedByBlock); at += kOrderThreads)
+    is_named[start + at] = marks[at];
+}
+
+__global__ void __launch_bounds__(kOrderThreads) order_rows(const __grid_constant__ OrderRowsParams p) {
+  blockIdx.x < p.ranking_blocks ? rank_ids(p) : mark_named_rows(p);
 }
 
 }  // namespace ferry::device

@@ -5,7 +5,7 @@
 
 namespace ferry::device {
 
-inline constexpr int kOrderThreads = 256, kRankedByWarp = 8, kClearedByThread = 4;
+inline constexpr int kOrderThreads = 256, kRankedByWarp = 8, kMarkedByBlock = 4096;
 
 /// (size + 1) * rows fits in 32 bits.
 struct OrderRowsParams {
@@ -13,8 +13,8 @@ struct OrderRowsParams {
   OutPointer order;
   u32 rows, size;  // valid ids are below `size`
   u32 ranking_blocks;
-  OutPointer cleared;
-  i64 cleared_packs;  // of 16 bytes
+  OutPointer is_named;  // bool [held], for the ids from `first`
+  u32 first, held;
 };
 
 }  // namespace ferry::device
