@@ -5,6 +5,7 @@
 #include "kernels/cuda/cudnn/calls.h"
 #include "kernels/cuda/device/params/convolution.cuh"
 #include "kernels/cuda/ops/depthwise.h"
+#include "kernels/cuda/ops/padded_channels.h"
 #include "kernels/cuda/runtime/launch.h"
 
 namespace ferry::kernels {
@@ -145,7 +146,7 @@ void convolve(CudaStream& stream, const Convolution& convolution) {
   }
   if (cuda::try_depthwise(stream, convolution)) return;
   if (const Blocked blocked(convolution); blocked.pays() && blocked.run(stream)) return;
-  if (convolve_by_library(stream, convolution)) return;
+  if (cuda::try_padded_channels(stream, convolution) || convolve_by_library(stream, convolution)) return;
   cudnn::warn_of_fallback("a convolution runs without cuDNN, which is slower");
   convolve_by_im2col(stream, convolution);
 }

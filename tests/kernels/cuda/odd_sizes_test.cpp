@@ -37,11 +37,30 @@ TEST_CASE("a long matmul adds the terms that split-K leaves over", "[odd-sizes][
   }
 }
 
+TEST_CASE("convolutions of channels that do not divide by 8 are right in all three maps", "[odd-sizes][gpu]") {
+  const Device device = gpu_devices().back();
+  for (const auto& [in, out, stride] : {std::tuple(67, 131, 1), {16, 9, 2}, {58, 64, 1}}) {
+    CAPTURE(in, out, stride);
+    const Tensor x = randint(-1, 2, {3, in, 81, 79}), w = randint(-1, 2, {out, in, 3, 3});
+    const auto results_in = [&](DType dtype, int64_t step) {
+      const auto leaf = [&](const Tensor& t) { return t.to(device).to(dtype).to(channels_last).requires_grad_(); };
+      const List leaves{leaf(x), leaf(w)};
+      const Tensor y = conv2d(leaves[0], leaves[1], {}, {.stride = step, .padding = 1});
+      List all = grad({y}, leaves, {.grad_outputs = {sign(y.detach())}});
+      all.push_back(y);
+      return all;
+    };
+    const List got = results_in(f16, stride), wanted = results_in(f32, stride);
+    for (std::size_t i = 0; i < got.size(); ++i) CHECK(all(got[i] == round(wanted[i]).to(f16)).item<bool>());
+  }
+}
+
 TEST_CASE("an embedding's gradient is right whether its ids are ranked or sorted", "[odd-sizes][gpu]") {
   const Device device = gpu_devices().back();
-  // Words, width and ids: a table of odd bytes, one of packs, the most ids that are ranked, and a vast vocabulary.
-  for (const Shape& size :
-       {Shape{7, 3, 1}, Shape{301, 36, 1001}, Shape{5000, 4, 16384}, Shape{5000, 4, 16385}, Shape{500000, 4, 9000}}) {
+  // Words, width and ids: a table of odd bytes, one of packs, the most ids that are ranked, a vast vocabulary, and
+  // one that takes more blocks to clear than to add.
+  for (const Shape& size : {Shape{7, 3, 1}, Shape{301, 36, 1001}, Shape{5000, 4, 16384}, Shape{5000, 4, 16385},
+                            Shape{500000, 4, 9000}, Shape{30522, 72, 700}}) {
     CAPTURE(size);
     const Tensor any = randint(0, size[0], {size[2]}), ids = where(remainder(any, 3) == 0, size[0] - 1, any);
     const Tensor incoming = randint(-3, 4, {size[2], size[1]}).to(f32);

@@ -26,4 +26,11 @@ struct SpaceToDepthParams {
   i64 rows, columns;  // of blocks, which lie densely
 };
 
+/// Likewise. `to` starts on 16 bytes.
+struct ResizeMatrixParams {
+  InPointer from;
+  OutPointer to;
+  u32 from_rows, from_columns, to_rows, to_columns;
+};
+
 }  // namespace ferry::device
