@@ -48,10 +48,13 @@ struct Spec {
 };
 using Specs = SmallVector<Spec, 3>;
 
-/// Which inputs and outputs a derivative reads: bit i stands for tensor i, and the top bit for all later ones too.
-struct Saves {
+/// Some of an op's inputs and outputs: bit i stands for tensor i, and the top bit for all later ones too.
+struct OperandSet {
   std::uint64_t inputs = 0, outputs = 0;
 };
+
+/// Those that a derivative reads.
+using Saves = OperandSet;
 
 /// Which inputs need a gradient.
 using Needs = SmallVector<bool, 8>;
@@ -120,6 +123,9 @@ class Op {
 
   /// For `compile`, which may then fuse the matmul with the ops that read its result.
   virtual std::optional<MatmulForm> as_matmul() const { return std::nullopt; }
+
+  /// For `compile`: the operands whose rows may lie further apart than when the op was applied, if they stay aligned.
+  virtual OperandSet takes_spaced_rows(const Device& /*device*/) const { return {}; }
 
   /// For a dry run, which otherwise times a kernel by its bytes alone.
   virtual double multiply_adds(Inputs /*inputs*/, Outputs /*outputs*/) const { return 0; }

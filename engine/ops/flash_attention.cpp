@@ -80,6 +80,8 @@ struct Flash : Op {
     return axes;
   }
 
+  OperandSet takes_spaced_rows(const Device& /*device*/) const override { return {.inputs = 0b111}; }
+
   /// Two matmuls over the scores that the queries see, and five in backward.
   double multiply_adds(Inputs in, Outputs /*out*/) const override {
     const auto keys = static_cast<double>(in[1].size(-2));
@@ -106,6 +108,7 @@ struct Flash : Op {
       const Tensor& output = out[std::min(i, out.size() - 1)];
       addresses[writes[i]] = buffer_of(output).at(results[i].layout.offset);
       results[i].dtype = output.dtype();  // a partial sum is wide
+      if (out.size() == results.size()) results[i].layout.strides = impl(output).layout.strides;
     }
     kernels::dispatch(stream, [&](auto& on) { kernels::flash_attention(on, problem_of(in, results), addresses); });
   }
@@ -194,6 +197,10 @@ struct FlashGradient final : Flash {
   std::string_view name() const override { return "scaled_dot_product_attention_backward"; }
   Attributes attributes() const override { return Flash::attributes() + Attributes{{"of_bias", of_bias}}; }
   OpPointer for_piece(const Piece& piece) const override { return moved_to(piece, *this); }
+
+  OperandSet takes_spaced_rows(const Device& device) const override {
+    return {.inputs = 0b111, .outputs = device.is_cuda() && !packed ? 0b111U : 0U};
+  }
 
   Specs infer(Inputs in) const override {
     const Shape& q = in[0].shape();

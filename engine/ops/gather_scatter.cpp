@@ -169,6 +169,7 @@ struct Gather final : IndexedOp {
   }
 
   OpPointer for_piece(const Piece& piece) const override { return in_range_of(*this, piece); }
+  OperandSet takes_spaced_rows(const Device& /*device*/) const override { return {.inputs = 0b11}; }
 
   void run(kernels::Stream& stream, Inputs in, Outputs out) const override {
     write_as(stream, in[0].dtype(), out[0], [&](const kernels::Buffer& items) {

@@ -80,6 +80,10 @@ struct MatmulOp final : Op {
     return MatmulForm{0, 1, transpose_a ? 2U : 1U, transpose_b ? 1U : 2U, 1};
   }
 
+  OperandSet takes_spaced_rows(const Device& device) const override {
+    return {.inputs = 0b11, .outputs = device.is_cuda() ? 1U : 0U};
+  }
+
   Saves saves(const Needs& needs) const override {
     return {.inputs = (needs[0] ? 0b10U : 0U) | (needs[1] ? 0b01U : 0U)};
   }

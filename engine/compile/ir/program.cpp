@@ -17,6 +17,11 @@ bool meet(const SmallVector<int, 8>& a, const SmallVector<int, 8>& b) {
   return i != a.end() && j != b.end();
 }
 
+void sort_without_repeats(SmallVector<int, 8>& blocks) {
+  std::sort(blocks.begin(), blocks.end());
+  blocks.resize(std::unique(blocks.begin(), blocks.end()) - blocks.begin());
+}
+
 void prefetch_elements(const auto& elements) {
   constexpr std::size_t kCacheLine = 64;
   const auto bytes = std::as_bytes(std::span(elements));
@@ -35,6 +40,13 @@ StridedAccess View::access() const {
   return access;
 }
 
+void Touches::add(const Touches& other) {
+  for (const auto list : {&Touches::reads, &Touches::writes}) {
+    for (const int block : other.*list) (this->*list).push_back(block);
+    sort_without_repeats(this->*list);
+  }
+}
+
 bool Touches::conflicts(const Touches& other) const {
   return meet(writes, other.reads) || meet(writes, other.writes) || meet(reads, other.writes);
 }
@@ -46,10 +58,8 @@ Touches Instruction::touches() const {
   const_cast<Instruction*>(this)->for_each_block(
       [&](int block, Use use) { (use == Use::read ? all.reads : all.writes).push_back(block); });
   if (op != nullptr && op->op_class() == OpClass::collective) all.writes.push_back(kOrderOfCollectives);
-  for (SmallVector<int, 8>* list : {&all.reads, &all.writes}) {
-    std::sort(list->begin(), list->end());
-    list->resize(std::unique(list->begin(), list->end()) - list->begin());
-  }
+  sort_without_repeats(all.reads);
+  sort_without_repeats(all.writes);
   return all;
 }
 

@@ -56,6 +56,9 @@ struct ScaledBlock {
 struct Touches {
   SmallVector<int, 8> reads, writes;
 
+  /// Makes them those of both instructions.
+  void add(const Touches& other);
+
   /// Whether the order of the two instructions matters.
   bool conflicts(const Touches& other) const;
 };

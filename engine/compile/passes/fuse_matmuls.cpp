@@ -3,6 +3,7 @@
 
 #include "engine/compile/passes/matmul_operands.h"
 #include "engine/compile/passes/passes.h"
+#include "engine/compile/passes/peak_memory.h"
 
 namespace ferry::compiler {
 namespace {
@@ -47,8 +48,7 @@ std::vector<int> movable_producers(const Uses& uses, int position) {
 /// gradient waited for the optimizer.
 class MemoryBudget {
  public:
-  MemoryBudget(const Program& program, const Uses& uses)
-      : program_(program), uses_(uses), live_(live_bytes(program, uses)), peak_(std::ranges::max(live_)) {
+  MemoryBudget(const Program& program, const Uses& uses) : program_(program), uses_(uses), memory_(program, uses) {
     for (const auto& users : uses.users) last_use_.push_back(users.empty() ? 0 : users.back());
   }
 
@@ -56,18 +56,12 @@ class MemoryBudget {
   bool take_move(int from, int to) {
     const auto bytes = [&](int block) { return static_cast<int64_t>(program_.blocks[block].bytes); };
     const Touches& matmul = uses_.of_instruction[from];
-    std::vector<int64_t> between(live_.begin() + from + 1, live_.begin() + to);
-    for (int instruction = from + 1; int64_t & live : between) {
-      live -= bytes(matmul.writes[0]);
-      for (const int block : matmul.reads) {
-        const bool was_free =
-            !program_.blocks[block].captured && !program_.blocks[block].kept && last_use_[block] < instruction;
-        live += was_free ? bytes(block) : 0;
-      }
-      if (live > peak_) return false;
-      ++instruction;
+    std::vector<PeakMemory::Hold> holds{{-bytes(matmul.writes[0]), from + 1, to - 1}};
+    for (const int block : matmul.reads) {
+      if (!program_.blocks[block].captured && !program_.blocks[block].kept)
+        holds.push_back({bytes(block), last_use_[block] + 1, to - 1});
     }
-    std::ranges::copy(between, live_.begin() + from + 1);
+    if (!memory_.try_to_hold(holds)) return false;
     for (const int block : matmul.reads) last_use_[block] = std::max(last_use_[block], to);
     return true;
   }
@@ -75,8 +69,7 @@ class MemoryBudget {
  private:
   const Program& program_;
   const Uses& uses_;
-  std::vector<int64_t> live_;
-  int64_t peak_;
+  PeakMemory memory_;
   std::vector<int> last_use_;  // of each block
 };
 

@@ -62,6 +62,9 @@ void fuse_matmuls(Program& program);
 /// Shares the reductions of long columns among many thread blocks, and adds the kernel that finishes them.
 void split_column_reductions(Program& program);
 
+/// Makes one matmul of those that share an operand, or whose results are summed.
+void merge_matmuls(Program& program);
+
 /// Runs tiny fusions that wait for one another in one launch.
 void fuse_tiny_chains(Program& program);
 
@@ -102,6 +105,7 @@ inline constexpr Pass kPipeline[] = {
     {"fuse_matmuls", fuse_matmuls},
     {"split_column_reductions", split_column_reductions},
     {"fuse", fuse},
+    {"merge_matmuls", merge_matmuls},
     {"fuse_tiny_chains", fuse_tiny_chains, true},
     {"reuse_buffers", reuse_buffers, true},
     {"align_rows", align_rows},

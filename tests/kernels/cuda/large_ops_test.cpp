@@ -83,6 +83,21 @@ TEST_CASE("a sort by digits is stable, whichever digits the keys of a row share"
   check_like_cpu(orders, {stack({wholes, bitwise_left_shift(wholes, 44), wholes - 7})});
 }
 
+TEST_CASE("unique sorts values of every dtype without their indices", "[large][gpu]") {
+  manual_seed(13);
+  const auto distinct = [](const List& x) {
+    const UniqueResult found = unique(x[0], {.return_counts = true});
+    return List{found.values, found.counts};
+  };
+  const Tensor reals = randn({140001}), wholes = randint(-100, 100, {140001});
+  check_like_cpu(distinct, {reals}, 0, /*gradients=*/true);
+  for (const DType dtype : {f16, bf16, f32, f64})
+    check_like_cpu(distinct, {where(reals > 3.5, kNan, where(reals < -3.5, 1 / (reals * 0), reals)).to(dtype)});
+  for (const DType dtype : {boolean, u8, DType::i8, DType::i16, i32, i64}) check_like_cpu(distinct, {wholes.to(dtype)});
+  check_like_cpu(distinct, {bitwise_left_shift(abs(wholes), 25).to(DType::u32)});
+  check_like_cpu(distinct, {full({9}, -7)});
+}
+
 TEST_CASE("histograms, searches and gathers of many elements", "[large][gpu]") {
   manual_seed(3);
   const Tensor bins = randint(0, 37, {30001});
@@ -234,4 +249,16 @@ TEST_CASE("a compiled step spaces out the rows of its logits", "[large][gpu]") {
   const List got = compile(gradients, {.log = &log})(), wanted = gradients();
   CHECK(log.str().find("after align_rows") != std::string::npos);
   for (std::size_t i = 0; i < got.size(); ++i) CHECK(matches(got[i], wanted[i], 2e-2));
+}
+
+TEST_CASE("logits that are spaced out on logical ranks have room for their gaps", "[large][gpu]") {
+  manual_seed(9);
+  const comm::Group group({gpu_devices()[0]}, {.logical_ranks = 2});
+  const Tensor x = comm::shard(randn({4200, 64}), group), labels = comm::shard(randint(0, 257, {4200}), group);
+  const Tensor w = randn({257, 64}).to(group).requires_grad_();
+  const auto gradient = [&] {
+    const Autocast mixed(bf16);
+    return grad(cross_entropy(linear(x / 8, w), labels, {.reduction = Reduction::sum}), w);
+  };
+  CHECK(matches(compile(gradient)(), gradient(), 2e-2));
 }
