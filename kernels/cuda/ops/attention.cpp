@@ -21,8 +21,7 @@ bool is_cudnn_quicker(CudaStream& stream, const Attention& problem) {
     return false;
   if (!stream.gpu().description().has_wgmma) return true;
   if (width > 128) return true;
-  if (width > 64) return is_backward && keys > (problem.causal ? 2048 : 1024);
-  return !is_backward && !problem.causal && keys > 1024;
+  return width > 64 && is_backward && !problem.causal && keys > 1024;
 }
 
 /// It takes nothing that ferry's own kernels do not, so any rank's share of a problem finds a kernel.

@@ -25,15 +25,17 @@ struct AttentionPass {
 
   /// By the number of panels. Those for one and two were chosen by timing on an H100, and the others to fit it.
   std::array<AttentionBlock, kMostAttentionPanels> with_wgmma;
+  AttentionBlock roomy;  // for one panel, with the registers that dropout or a bias takes
 };
 
-constexpr AttentionPass kAttend{"Attend", device::kAttendFootprint, {{{2, 4, 2}, {2, 2, 2}, {2, 3, 1}, {2, 2, 1}}}};
+constexpr AttentionPass kAttend{
+    "Attend", device::kAttendFootprint, {{{1, 2, 5}, {2, 2, 2}, {2, 3, 1}, {2, 2, 1}}}, {1, 2, 4}};
 constexpr AttentionPass kQueryGradient{
-    "QueryGradient", device::kQueryGradientFootprint, {{{2, 4, 2}, {1, 2, 2}, {2, 2, 1}, {1, 2, 1}}}};
+    "QueryGradient", device::kQueryGradientFootprint, {{{2, 4, 2}, {1, 2, 2}, {2, 2, 1}, {1, 2, 1}}}, {1, 3, 3}};
 constexpr AttentionPass kKeyGradient{
-    "KeyGradient", device::kKeyGradientFootprint, {{{1, 3, 3}, {1, 2, 2}, {2, 2, 1}, {1, 2, 1}}}};
+    "KeyGradient", device::kKeyGradientFootprint, {{{1, 3, 3}, {1, 2, 2}, {2, 2, 1}, {1, 2, 1}}}, {1, 3, 3}};
 constexpr AttentionPass kBiasGradient{
-    "BiasGradient", device::kBiasGradientFootprint, {{{1, 2, 3}, {1, 1, 3}, {1, 1, 2}, {1, 1, 1}}}};
+    "BiasGradient", device::kBiasGradientFootprint, {{{1, 2, 3}, {1, 1, 3}, {1, 1, 2}, {1, 1, 1}}}, {1, 2, 3}};
 
 /// Both widths are padded to this many panels of 64 columns.
 int attention_panels(const Attention& problem) {
@@ -185,7 +187,9 @@ class TiledAttention {
   /// mma.sync has a second stage if two such blocks still fit an SM. Else other blocks hide the copies, if any do.
   AttentionBlock block_of(const AttentionPass& pass) const {
     const int panels = attention_panels(problem_);
-    if (cores_ == AttentionCores::wgmma) return pass.with_wgmma[panels - 1];
+    if (cores_ == AttentionCores::wgmma) {
+      return panels == 1 && (problem_.dropout > 0 || problem_.has(bias)) ? pass.roomy : pass.with_wgmma[panels - 1];
+    }
     const bool is_light = attention_matrix_bytes(problem_) == device::kTileBytes && &pass != &kKeyGradient;
     AttentionBlock block{.groups = 1, .stages = 2, .resident = is_light ? 3 : 2};
     const BlockResources needs{device::kWarpgroupThreads, 0,

@@ -51,8 +51,8 @@ TEST_CASE("cuDNN takes the passes of long attention that it is quicker at, with 
   const auto plain = [](const List& in) {
     return scaled_dot_product_attention(in[0], in[1], in[2], {.enable_gqa = true});
   };
-  for (const std::int64_t width : {64, 128}) {  // it takes the forward pass of the one, and the backward of the other
-    check_cudnn(plain, {{2, 4, 600, width}, {2, 2, 1100, width}, {2, 2, 1100, width}}, bf16, device, 1);
+  for (const auto& [width, passes] : {std::pair(64, 0), {128, 1}, {256, 2}}) {
+    check_cudnn(plain, {{2, 4, 600, width}, {2, 2, 1100, width}, {2, 2, 1100, width}}, bf16, device, passes);
   }
 }
 

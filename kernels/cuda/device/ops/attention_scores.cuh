@@ -145,6 +145,8 @@ class ScoreRules {
     const int first = first_key() + 16 * run();
     const auto before = [&](int end) { return (1U << max(0, min(end - first, 16))) - 1; };
     if constexpr (V::kLimited) {
+      const auto& [any, all] = bounds_;  // which are equal if the queries all see the same keys, as under padding
+      if (any.first == all.first && any.end == all.end) return before(all.end) & ~before(all.first);
       const TileReach* reach = job_.reach.at(step_.head, step_.query_tile);
       const int2 range = __ldg(reinterpret_cast<const int2*>(reach->of + run_place(which)));
       u32 seen = before(range.y) & ~before(range.x);
