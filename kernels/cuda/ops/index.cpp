@@ -210,14 +210,15 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
     const Buffer strided = std::exchange(ids, dense_buffer(dense.data(), i64, ids.shape));
     copy(stream, strided, ids);
   }
-  constexpr int64_t kPackBytes = 16;
+  constexpr int64_t kPackBytes = 16, kPacksWhileRanking = 192;  // for each id
   const int64_t row_bytes = columns * static_cast<int64_t>(itemsize(table.dtype));
   const int64_t packs = table.shape[0] * row_bytes / kPackBytes;
   const bool clears_beside = indexing.clears && cuda::ranks_ids(indexing) && table.strides[0] == columns &&
                              cuda::aligned(table.data, kPackBytes) && row_bytes % kPackBytes == 0 && packs < 1U << 31;
   if (indexing.clears && !clears_beside) fill(stream, Source::of(0), table);
   const Scratch is_named(stream, clears_beside ? table.shape[0] : 0);
-  cuda::order_rows(stream, indexing, ids, order.data<int64_t>(), is_named.data<bool>());
+  const int64_t early = clears_beside ? std::min(packs, rows * kPacksWhileRanking) : 0;
+  cuda::order_rows(stream, indexing, ids, order.data<int64_t>(), {is_named.data<bool>(), early});
 
   const int64_t threads = items.dtype == f64 ? kThreads / 2 : kThreads;  // a block stages 32 KB at most
   const auto has_packs = [](const Buffer& buffer) {
@@ -226,7 +227,7 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
   };
   const int pack = columns % 4 == 0 && has_packs(items) && has_packs(table) ? 4 : 1;
   const int64_t adding = ceil_div(rows, threads) * ceil_div(columns, 32);
-  const int64_t clearing = clears_beside ? ceil_div(packs, threads * device::kClearedByThread) : 0;
+  const int64_t clearing = clears_beside ? ceil_div(packs - early, threads * device::kClearedByThread) : 0;
   cuda::launch(stream, "ops/add_rows.cuh", cuda::instance("add_rows", items.dtype, pack, threads, indexing.clears),
                {.grid = {adding + clearing}, .block = {threads}},
                device::AddRowsParams{.items = cuda::checked(stream, items.data),
@@ -241,7 +242,8 @@ void add_rows(CudaStream& stream, const Indexing& indexing) {
                                      .table_stride = table.strides[0],
                                      .reporter = shard_reporter(stream, indexing),
                                      .adding_blocks = static_cast<std::uint32_t>(adding),
-                                     .is_named = cuda::checked(stream, is_named.data())});
+                                     .is_named = cuda::checked(stream, is_named.data()),
+                                     .cleared_packs = static_cast<std::uint32_t>(early)});
 }
 
 }  // namespace

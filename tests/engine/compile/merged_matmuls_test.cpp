@@ -128,7 +128,8 @@ DEVICE_TEST("attention reads merged projections, and writes their gradients side
     for (const int64_t heads : {int64_t{2}, key_heads, key_heads})
       inputs.push_back(randn({heads * 32, 256}, {dtype, device}) / 16);
     const ListMap layer = [](const List& in) {
-      const auto heads = [&](int i) { return transpose(unflatten(linear(in[0], in[i]), 2, {-1, 32}), 1, 2); };
+      const Tensor normed = rms_norm(in[0], {256});
+      const auto heads = [&](int i) { return transpose(unflatten(linear(normed, in[i]), 2, {-1, 32}), 1, 2); };
       const auto rotated = [](const Tensor& x) {
         const List halves = chunk(x, 2, 3);
         return cat({halves[0] - halves[1], halves[1] + halves[0]}, 3);

@@ -96,7 +96,7 @@ __forceinline__ void clear_unnamed_rows(const AddRowsParams& p, u32 block) {
   const bool* is_named = p.is_named;
   uint4* packs = p.table;
   const u32 in_row = p.columns * sizeof(Wide<T>) / sizeof(uint4), count = p.table_rows * in_row;
-  const u32 first = block * kClearedByThread * Threads + threadIdx.x;
+  const u32 first = p.cleared_packs + block * kClearedByThread * Threads + threadIdx.x;
   bool clears[kClearedByThread];
 #pragma unroll
   for (int i = 0; i < kClearedByThread; ++i)

@@ -1,10 +1,12 @@
 // What add_rows.cuh needs first: the stable order of some thousand ids, and which rows of the table they name.
 //
 // An id's place is the count of those that come before it. That is quadratic, but it is one pass. A warp ranks 8 ids,
-// and its lanes share all the others.
+// and its lanes share all the others. That leaves the memory idle, so further blocks start to fill the table with
+// zeros.
 #pragma once
 
 #include "kernels/cuda/device/common/common.cuh"
+#include "kernels/cuda/device/params/index.cuh"
 #include "kernels/cuda/device/params/order_rows.cuh"
 
 namespace ferry::device {
@@ -60,7 +62,14 @@ __forceinline__ void mark_named_rows(const OrderRowsParams& p) {
 }
 
 __global__ void __launch_bounds__(kOrderThreads) order_rows(const __grid_constant__ OrderRowsParams p) {
-  blockIdx.x < p.ranking_blocks ? rank_ids(p) : mark_named_rows(p);
+  if (blockIdx.x < p.ranking_blocks) return rank_ids(p);
+  if (blockIdx.x < p.ranking_blocks + p.marking_blocks) return mark_named_rows(p);
+  uint4* packs = p.table;
+  const u32 first = (blockIdx.x - p.ranking_blocks - p.marking_blocks) * kClearedByThread * kOrderThreads + threadIdx.x;
+#pragma unroll
+  for (int i = 0; i < kClearedByThread; ++i) {
+    if (first + i * kOrderThreads < p.cleared_packs) packs[first + i * kOrderThreads] = {};
+  }
 }
 
 }  // namespace ferry::device

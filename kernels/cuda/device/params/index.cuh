@@ -62,6 +62,7 @@ struct AddRowsParams {
   ShardReporter reporter;
   u32 adding_blocks;   // any others fill the rows that no id names with zeros
   InPointer is_named;  // bool [table_rows], for those
+  u32 cleared_packs;   // the table's first, which hold zeros already
 };
 
 /// Dense rows.

@@ -12,9 +12,11 @@ struct OrderRowsParams {
   InPointer index;
   OutPointer order;
   u32 rows, size;  // valid ids are below `size`
-  u32 ranking_blocks;
+  u32 ranking_blocks, marking_blocks;
   OutPointer is_named;  // bool [held], for the ids from `first`
   u32 first, held;
+  OutPointer table;
+  u32 cleared_packs;  // of 16 bytes
 };
 
 }  // namespace ferry::device
