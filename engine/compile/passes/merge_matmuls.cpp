@@ -71,8 +71,8 @@ Instruction copy_beside(const Instruction& matmul, const View& from, const View&
 /// The merges along one axis. Until the end, positions and `uses_` stay those of the program as it was.
 class MatmulMerger {
  public:
-  MatmulMerger(Program& program, MatmulAxis axis)
-      : program_(program), axis_(axis), uses_(program), touches_(uses_.of_instruction), memory_(program, uses_) {}
+  MatmulMerger(Program& program, MatmulAxis axis, std::vector<Touches>& touches)
+      : program_(program), axis_(axis), uses_(program), touches_(touches), memory_(program, uses_) {}
 
   void run() {
     const int count = static_cast<int>(program_.instructions.size());
@@ -85,11 +85,17 @@ class MatmulMerger {
       if (siblings.size() > 1) merge(siblings);
     }
     if (merged_.empty()) return;
-    for (int position = 0; Instruction & instruction : std::exchange(program_.instructions, {})) {
-      if (!instruction.is_empty()) program_.instructions.push_back(std::move(instruction));
-      if (const auto made = merged_.find(position++); made != merged_.end())
-        std::ranges::move(made->second, std::back_inserter(program_.instructions));
+    std::vector<Instruction> instructions;
+    std::vector<Touches> touches;
+    for (int position = 0; position < count; ++position) {
+      if (!program_.instructions[position].is_empty())
+        instructions.push_back(std::move(program_.instructions[position]));
+      if (const auto made = merged_.find(position); made != merged_.end())
+        std::ranges::move(made->second, std::back_inserter(instructions));
+      touches.resize(instructions.size(), touches_[position]);
     }
+    program_.instructions = std::move(instructions);
+    touches_ = std::move(touches);
   }
 
  private:
@@ -290,7 +296,7 @@ class MatmulMerger {
   Program& program_;
   MatmulAxis axis_;
   const Uses uses_;
-  std::vector<Touches> touches_;  // at each position by now, of the blocks as they were
+  std::vector<Touches>& touches_;  // at each position by now
   PeakMemory memory_;
   std::set<int> settled_;                           // the blocks that merged matmuls use
   std::map<int, std::vector<Instruction>> merged_;  // each with its copies, by its position
@@ -300,8 +306,10 @@ class MatmulMerger {
 
 void merge_matmuls(Program& program) {
   if (program.is_shared || std::ranges::count_if(program.instructions, is_worth_merging) < 2) return;
+  // In terms of the blocks before any merge, since the pieces of one that is made here do not conflict.
+  std::vector<Touches> touches = Uses(program).of_instruction;
   for (const MatmulAxis axis : {MatmulAxis::columns, MatmulAxis::terms, MatmulAxis::rows})
-    MatmulMerger(program, axis).run();
+    MatmulMerger(program, axis, touches).run();
 }
 
 }  // namespace ferry::compiler
