@@ -205,6 +205,7 @@ class PipelineRun {
     const std::vector<Tensor> inputs = std::exchange(work, {}).inputs;
     for (std::size_t i = 0; i < inputs.size() && stage > 0; ++i) {
       work.gradients.push_back(gets_gradient(inputs[i]) ? inputs[i].grad() : Tensor());
+      if (gets_gradient(inputs[i])) inputs[i].set_grad({});  // a compiled step would keep it to its end
     }
   }
 

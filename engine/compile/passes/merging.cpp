@@ -18,6 +18,9 @@ constexpr std::size_t kSlight = std::size_t{1} << 20;
 /// No instruction waits long if that holds this much more memory meanwhile.
 constexpr std::size_t kMostHeldBack = std::size_t{16} << 20;
 
+/// Enough for the gradient of a residual stream with those of q, k and v.
+constexpr std::size_t kMostWaitingTerms = 4;
+
 /// A primitive is not put off for the sake of an instruction that moves this many times fewer bytes.
 constexpr std::size_t kMostPutOff = 8;
 
@@ -33,6 +36,17 @@ std::string joined_names(std::string names, std::string_view more) {
 
 bool may_join(const Instruction& instruction) {
   return !instruction.fusions.empty() && !instruction.fusions[0].matmul && !instruction.sealed;
+}
+
+bool only_adds(const Instruction& instruction) {
+  using kernels::Function;
+  const Fusion* fusion = instruction.fusion();
+  return fusion != nullptr && std::ranges::all_of(fusion->values, [](const Fusion::Value& value) {
+           const Function function = value.instruction.function;
+           return value.kind == Fusion::Value::Kind::load ||
+                  (value.kind == Fusion::Value::Kind::call &&
+                   (function == Function::add || function == Function::as_bf16 || function == Function::as_f16));
+         });
 }
 
 /// One sweep. Instructions are known by where they stood at its start; two that have joined, by the later one.
@@ -171,14 +185,15 @@ class Sweep {
   }
 
   /// While it waits, its operands are held in place of its result. If each micro-batch's add waited for the next one,
-  /// all their gradients would be.
+  /// all their gradients would be. Every weight has such a sum, so a sum waits only briefly, and with few terms.
   bool may_wait(int earlier, int later) const {
-    if (later - earlier <= kNear) return true;
+    const bool is_near = later - earlier <= kNear, is_sum = only_adds(instructions_[earlier]);
+    if (is_near && (!is_sum || vertices_[earlier].touches.reads.size() <= kMostWaitingTerms)) return true;
     std::size_t operands = 0, result = 0;  // the largest, since stores that have lost their readers are still there
     for (const int block : vertices_[earlier].touches.reads)
       operands += program_.blocks[block].captured ? 0 : program_.blocks[block].bytes;
     for (const int block : vertices_[earlier].touches.writes) result = std::max(result, program_.blocks[block].bytes);
-    return operands < result + kMostHeldBack;
+    return operands < result + (is_sum ? kSlight : kMostHeldBack);
   }
 
   /// Moves `later` to just after the last instruction that it waits for, and behind it all up to there that waits for

@@ -174,6 +174,22 @@ TEST_CASE("under 1F1B live activations do not grow with the number of micro-batc
   CHECK(peak_of_first_stage(PipelineSchedule::gpipe, 24) > 3 * peak_of_first_stage(PipelineSchedule::gpipe, 6));
 }
 
+TEST_CASE("the memory of a compiled 1F1B step does not grow with the number of micro-batches", "[pipeline]") {
+  const auto peak_of = [](int stage, int count) {
+    const comm::DryRun dry({.world_size = 4, .rank = 2 * stage});
+    const comm::Mesh mesh(comm::world(), {{"stage", 2}, {"data", 2}});
+    example::Llama model = nn::deferred([] { return example::Llama({.vocabulary = 2048, .layers = 2}); });
+    example::LlamaStage first(model, 0, 2), last(model, 1, 2);
+    nn::fully_shard(last, mesh.slice("stage", 1)["data"]);
+    const nn::Pipeline pipeline({first, last}, mesh["stage"], summed_token_loss, {.micro_batches = count});
+    const Tensor tokens = comm::shard(zeros({2 * count, 2048}, {i64}), mesh["data"]);
+    compile([&] { pipeline.step(tokens, tokens, 1); })();
+    return memory_stats(cuda()).peak_bytes;
+  };
+  constexpr std::size_t kActivation = 2048 * 1024 * sizeof(float);
+  for (const int stage : {0, 1}) CHECK(peak_of(stage, 10) < peak_of(stage, 6) + kActivation);
+}
+
 TEST_CASE("a split batch stays split between stages, and gradients are reduced once", "[pipeline]") {
   const comm::Mesh mesh(Group(cpus(4)), {{"stage", 2}, {"data", 2}});
   nn::Linear first(3, 4), second(4, 3);
