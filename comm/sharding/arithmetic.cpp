@@ -28,9 +28,10 @@ std::string c_library_version() {
 Metadata arithmetic_of(const Device& device) {
   const auto* mesh = static_cast<const GroupMesh*>(DeviceMesh::of(device));
   if (mesh == nullptr || !mesh->state().is_logical()) return {};
-  Metadata found{{"logical ranks", concat(spelled(mesh->axes), mesh->rounds_terms ? " with round_terms" : "")},
+  Metadata found{{kMeshKey, concat(spelled(mesh->axes), mesh->rounds_terms ? " with round_terms" : "")},
                  {"ferry", std::string(version())},
                  {"compiler", __VERSION__}};
+  if (mesh->devices.empty()) return found;  // the hardware is another process's
   if (!mesh->on_gpus) {
     // OpenBLAS's version names the kernels that it chose for this model of CPU.
     found.insert(

@@ -5,8 +5,10 @@
 
 namespace ferry::comm {
 
-/// The logical ranks, the hardware and the versions of the libraries that compute, by name. Empty unless `device` is a
-/// group of logical ranks.
+inline constexpr const char* kMeshKey = "logical ranks";
+
+/// The logical ranks, and where this process has one of them, the hardware and the versions of the libraries that
+/// compute, by name. Empty unless `device` is a group of logical ranks.
 Metadata arithmetic_of(const Device& device);
 
 }  // namespace ferry::comm

@@ -102,4 +102,18 @@ TEST_CASE("a load that cannot keep the same bits says why", "[same-bits]") {
   CHECK_ERROR(load_checkpoint(path, {{"model", saved}}), "hardware: NVIDIA A100 then, CPU now", "ferry: 0.0.1 then");
 }
 
+TEST_CASE("a run on slices of a mesh resumes, whichever of its parts are on the whole mesh", "[same-bits]") {
+  const TemporaryFolder folder;
+  const Group group(cpus(2), {.logical_ranks = 6});
+  const comm::Mesh mesh(group, {{"stage", 2}, {"data", 3}}), other(group, {{"stage", 3}, {"data", 2}});
+  nn::Linear shared(3, 2), stage(3, 2), other_stage(3, 2);
+  shared.to(mesh);
+  stage.to(mesh.slice("stage", 1));
+  other_stage.to(other.slice("stage", 1));
+  save_checkpoint(folder.path, {{"shared", shared}, {"stage", stage}}, {.sharded = true});
+  CHECK_NOTHROW(load_checkpoint(folder.path, {{"stage", stage}}));
+  CHECK_NOTHROW(load_checkpoint(folder.path, {{"shared", shared}}));
+  CHECK_ERROR(load_checkpoint(folder.path, {{"stage", other_stage}}), "3, stage 2 x data 3 then, 2 now");
+}
+
 }  // namespace ferry::testing
