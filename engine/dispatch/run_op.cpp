@@ -11,7 +11,8 @@ void model_op(const Op& op, kernels::Stream& stream, Inputs inputs, Outputs outp
   if (op.crosses_devices()) return op.run(stream, inputs, outputs);
   kernels::KernelWork work{.multiply_adds = op.multiply_adds(inputs, outputs),
                            .dtype = (inputs.empty() ? outputs : inputs).front().dtype(),
-                           .is_attention = op.op_class() == OpClass::per_sample};
+                           .is_attention = op.op_class() == OpClass::per_sample,
+                           .allows_tf32 = std::ranges::count(op.attributes(), "tf32", &Attribute::name) > 0};
   const auto add_bytes = [&](const Tensor& x, int64_t most) {
     work.bytes += std::min({x.numel(), impl(x).layout.extent(), most}) * itemsize(x.dtype());
   };

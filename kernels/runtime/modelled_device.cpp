@@ -14,7 +14,9 @@ constexpr double kShareOfBandwidth = 0.835, kShareInMatmuls = 0.67, kShareInAtte
 constexpr double kUsBetweenKernels = 1;
 constexpr double kHostBytesPerUs = 25e3;  // PCIe
 
-double peak_multiply_adds_per_us(const GpuDescription& gpu, DType dtype) {
+double peak_multiply_adds_per_us(const GpuDescription& gpu, const KernelWork& work) {
+  const DType dtype = work.dtype;
+  if (dtype == f32 && work.allows_tf32 && gpu.has_mma) return gpu.sms * gpu.cycles_per_us * gpu.tensor_core_fmas / 2;
   const int of_f32 = gpu.architecture > 80 ? 128 : 64;  // of one SM in one cycle
   const int of_tensor_cores = gpu.tensor_core_fmas * (is_float8(dtype) ? 2 : 1);
   const int of_one_sm = itemsize(dtype) <= 2 ? of_tensor_cores : dtype == f64 ? of_f32 / 2 : of_f32;
@@ -40,7 +42,7 @@ void ModelledDevice::check_active() const {
 
 void ModelledDevice::run_kernel(std::string_view name, const KernelWork& work) {
   const double share = work.is_attention ? kShareInAttention : kShareInMatmuls;
-  const double math = work.multiply_adds / (share * peak_multiply_adds_per_us(gpu_, work.dtype));
+  const double math = work.multiply_adds / (share * peak_multiply_adds_per_us(gpu_, work));
   const double traffic = static_cast<double>(work.bytes) / (kShareOfBandwidth * gpu_.memory_bytes_per_us);
   compute_.spend(name, kUsBetweenKernels + std::max(math, traffic));
 }

@@ -19,6 +19,7 @@ struct KernelWork {
   double multiply_adds = 0;
   DType dtype = f32;          // of the factors
   bool is_attention = false;  // which has exponentials between its matmuls
+  bool allows_tf32 = false;
 };
 
 class ModelledDevice final : public Backend {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "comm/groups/agreement.h"
+#include "comm/groups/dry_job.h"
 #include "engine/dispatch/stages/trace.h"
 #include "engine/files/mapping.h"
 #include "nn/data/batch_maker.h"
@@ -104,8 +105,9 @@ struct Loader::State {
       const SettingsScope own_settings(plain);
       return maker.prepare(std::move(selection));
     };
-    prefetcher.emplace(options.prefetch > 0 ? options.num_workers : 0, options.prefetch, std::move(select),
-                       std::move(prepare));
+    // Only this thread has a dry run's GPU.
+    const auto ahead = comm::DryJob::active == nullptr ? options.prefetch : 0;
+    prefetcher.emplace(ahead > 0 ? options.num_workers : 0, ahead, std::move(select), std::move(prepare));
   }
 
   /// Every exception comes out. Its batch stays at the position for the next loop, but only for a few tries, so that

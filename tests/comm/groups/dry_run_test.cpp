@@ -1,4 +1,5 @@
 // A dry run against real steps on CPUs, and against times that are worked out by hand.
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 
@@ -148,6 +149,24 @@ TEST_CASE("a dry run times a terabyte of matmul, and takes no memory for it", "[
   }
   CHECK(memory_stats(cpu()).peak_bytes == before);
   CHECK(x[0][0].item() == 0);
+}
+
+TEST_CASE("a dry run gives TF32 half the rate of a half type, on GPUs that have it", "[dry_run]") {
+  const auto time_of = [](const char* gpu, DType dtype, bool tf32) {
+    const comm::DryRun dry({.gpu = gpu});
+    const AllowTf32 scope(tf32);
+    const Tensor x = ones({1 << 19, 1 << 19}, {dtype, cuda()});
+    return dry.measure([&] { matmul(x, x); }).step_us;
+  };
+  CHECK(is_near(time_of("h100", f32, true), 2 * time_of("h100", bf16, true)));
+  CHECK(is_near(time_of("h100", f32, false), 16 * time_of("h100", bf16, false)));
+  CHECK(time_of("t4", f32, true) == time_of("t4", f32, false));
+}
+
+TEST_CASE("a loader feeds a dry run", "[dry_run]") {
+  const comm::DryRun dry({.world_size = 4});
+  data::Loader loader({zeros({16, 3})}, {.batch_size = 8, .device = comm::world()});
+  CHECK(comm::to_local((*loader.begin())[0])[0].shape() == Shape{2, 3});
 }
 
 TEST_CASE("a dry run's collectives take the stated links, and run beside kernels", "[dry_run]") {
