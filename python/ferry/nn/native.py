@@ -1,6 +1,6 @@
 """Modules whose forward is the library's, and reads the library's own handles of their tensors."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from .. import _core
 from .module import Module
@@ -48,6 +48,16 @@ class Native(_Borrowed):
 
 class NativeLayer(Native):
     """One that is made again from its arguments when it is copied."""
+
+    _fixed: ClassVar[tuple[str, ...]]  # the arguments that the library reads only when it makes the layer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed and vars(self).get(name, value) != value:
+            raise _core.Error(
+                f"{type(self).__name__}: `{name}` cannot change; make a layer with {name}={value!r}, "
+                "and load this one's state dict into it"
+            )
+        super().__setattr__(name, value)
 
     def _make(self) -> _core.Module:
         raise NotImplementedError

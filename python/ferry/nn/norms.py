@@ -67,6 +67,7 @@ class _RunningNorm(NativeLayer):
     _kind: ClassVar[Any]
     _dims: ClassVar[int]
     _by_default: ClassVar[bool]  # for `affine` and `track_running_stats`
+    _fixed = "num_features", "affine", "track_running_stats"
 
     def __init__(
         self,

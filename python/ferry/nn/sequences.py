@@ -11,6 +11,7 @@ __all__ = ["GRU", "LSTM", "MultiheadAttention"]
 
 class _Recurrent(NativeLayer):
     _kind: ClassVar[Any]
+    _fixed = "input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout", "bidirectional"
 
     def __init__(
         self,
@@ -24,20 +25,12 @@ class _Recurrent(NativeLayer):
         **placing: Any,
     ) -> None:
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
-        self._options = bias, batch_first, dropout, bidirectional
+        self.bias, self.batch_first, self.dropout, self.bidirectional = bias, batch_first, dropout, bidirectional
         self._attach(self._make())
         self.to(**placing)
 
-    @property
-    def batch_first(self) -> bool:
-        return self._options[1]
-
-    @property
-    def bidirectional(self) -> bool:
-        return self._options[3]
-
     def _make(self) -> Any:
-        return self._kind(self.input_size, self.hidden_size, self.num_layers, *self._options)
+        return self._kind(*(getattr(self, name) for name in self._fixed))
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read the weights where they lie."""
@@ -66,6 +59,8 @@ class GRU(_Recurrent):
 class MultiheadAttention(NativeLayer):
     """It gives `(output, None)`, since the attention weights are never stored. `num_kv_heads` groups the heads."""
 
+    _fixed = "embed_dim", "num_heads", "dropout", "kdim", "vdim", "batch_first", "num_kv_heads"
+
     def __init__(
         self,
         embed_dim: int,
@@ -79,13 +74,15 @@ class MultiheadAttention(NativeLayer):
         num_kv_heads: int | None = None,
         **placing: Any,
     ) -> None:
-        self.embed_dim, self.num_heads = embed_dim, num_heads
-        self._options = dropout, bias, kdim, vdim, batch_first, num_kv_heads
+        self.embed_dim, self.num_heads, self.dropout, self.batch_first = embed_dim, num_heads, dropout, batch_first
+        self.kdim, self.vdim = (embed_dim if width is None else width for width in (kdim, vdim))
+        self.num_kv_heads, self._has_bias = num_kv_heads, bias
         self._attach(self._make())
         self.to(**placing)
 
     def _make(self) -> _core.Module:
-        return _core.MultiheadAttention(self.embed_dim, self.num_heads, *self._options)
+        options = self.dropout, self._has_bias, self.kdim, self.vdim, self.batch_first, self.num_kv_heads
+        return _core.MultiheadAttention(self.embed_dim, self.num_heads, *options)
 
     def forward(
         self,

@@ -9,30 +9,34 @@ from .module import Module
 
 
 class _Function(Module):
+    """The function's options are attributes, with its defaults, and a program may change them between calls."""
+
     _function: ClassVar[Callable[..., Any]]
-    _inputs: ClassVar[int]  # how many of its parameters come with the call
+    _options: ClassVar[tuple[str, ...]]  # those that follow the inputs
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        code = type(self)._function.__code__
-        names = code.co_varnames[self._inputs : code.co_argcount]
+        names = self._options
         if len(args) > len(names) or not options.keys() <= set(names):
             raise TypeError(f"{type(self).__name__} takes only these arguments: {', '.join(names)}")
-        options |= zip(names, args, strict=False)
-        options.pop("inplace", None)  # it is there to save memory, which a write after the op would not
-        self._names = tuple(options)
-        for name, value in options.items():
-            if isinstance(value, Tensor):  # such as a loss's weights, which must move with it
-                self.register_buffer(name, value)
-            else:
-                setattr(self, name, value)
+        for name, value in (*zip(names, args, strict=False), *options.items()):
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._options and isinstance(value, Tensor):  # such as a loss's weights, which must move with it
+            self._buffers[name] = True
+        super().__setattr__(name, value)
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
-        return type(self)._function(*inputs, **named, **{name: getattr(self, name) for name in self._names})
+        # `inplace` is there to save memory, which a write after the op would not.
+        options = {name: getattr(self, name) for name in self._options if name != "inplace"}
+        return type(self)._function(*inputs, **named, **options)
 
 
 def _layer(name: str, function: Callable[..., Any], inputs: int = 1) -> type[_Function]:
-    members = {"_function": function, "_inputs": inputs, "__module__": __name__, "__doc__": function.__doc__}
-    return type(name, (_Function,), members)
+    names = function.__code__.co_varnames[inputs : function.__code__.co_argcount]
+    defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
+    members = {"_function": function, "_options": names, "__module__": __name__, "__doc__": function.__doc__}
+    return type(name, (_Function,), members | defaults)
 
 
 ReLU = _layer("ReLU", F.relu)
