@@ -1,6 +1,5 @@
 """The ops whose call forms in PyTorch are not those of their rows in the table. Each hides its row's function."""
 
-import builtins
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, overload
 
@@ -10,10 +9,11 @@ from ._core import Tensor
 from ._table import functions as table
 
 __all__ = [
-    "allclose", "amax", "amin", "arange", "clip", "concat", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
-    "conv_transpose2d", "conv_transpose3d", "einsum", "equal", "eye", "full", "interpolate", "is_tensor", "max",
-    "max_pool1d", "max_pool2d", "max_pool3d", "median", "meshgrid", "min", "mm", "nonzero", "norm", "numel", "pad",
-    "randint", "scatter", "split", "std", "tensordot", "unique", "unique_consecutive", "var", "where",
+    "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d", "allclose", "amax", "amin", "arange", "clip",
+    "concat", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "einsum",
+    "equal", "eye", "full", "interpolate", "is_tensor", "max", "max_pool1d", "max_pool2d", "max_pool3d", "median",
+    "meshgrid", "min", "mm", "nonzero", "norm", "numel", "pad", "randint", "scatter", "split", "std", "tensordot",
+    "unique", "unique_consecutive", "var", "where",
 ]  # fmt: skip
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -297,6 +297,14 @@ def _max_pool(row: Any, row_with_indices: Any) -> Any:
     return pool
 
 
+def _adaptive_max_pool(row: Any, row_with_indices: Any) -> Any:
+    def pool(input: Tensor, output_size: int | Sequence[int], return_indices: bool = False) -> Any:
+        """The largest element of each of `output_size` windows, and its index if that is asked for."""
+        return (row_with_indices if return_indices else row)(input, output_size)
+
+    return pool
+
+
 conv1d, conv2d, conv3d = _convolution(table.conv1d), _convolution(table.conv2d), _convolution(table.conv3d)
 conv_transpose1d = _transposed_convolution(table.conv_transpose1d)
 conv_transpose2d = _transposed_convolution(table.conv_transpose2d)
@@ -304,6 +312,9 @@ conv_transpose3d = _transposed_convolution(table.conv_transpose3d)
 max_pool1d = _max_pool(table.max_pool1d, table.max_pool1d_with_indices)
 max_pool2d = _max_pool(table.max_pool2d, table.max_pool2d_with_indices)
 max_pool3d = _max_pool(table.max_pool3d, table.max_pool3d_with_indices)
+adaptive_max_pool1d = _adaptive_max_pool(table.adaptive_max_pool1d, table.adaptive_max_pool1d_with_indices)
+adaptive_max_pool2d = _adaptive_max_pool(table.adaptive_max_pool2d, table.adaptive_max_pool2d_with_indices)
+adaptive_max_pool3d = _adaptive_max_pool(table.adaptive_max_pool3d, table.adaptive_max_pool3d_with_indices)
 
 
 def interpolate(
@@ -317,9 +328,16 @@ def interpolate(
 ) -> Tensor:
     """Resizes the 1 to 3 dims after the channels, to `size` or by `scale_factor`."""
     if isinstance(scale_factor, Sequence):
-        if builtins.min(scale_factor) != builtins.max(scale_factor):
-            raise _core.Error(f"interpolate: the scale factors {scale_factor} differ; give `size` instead")
-        scale_factor = scale_factor[0]
+        if len(set(scale_factor)) == 1:
+            scale_factor = scale_factor[0]
+        else:  # the row takes one factor, but those that give whole sizes sample the same points as the sizes do
+            sizes = [length * factor for length, factor in zip(input.shape[2:], scale_factor, strict=False)]
+            if size is not None or len(scale_factor) != input.ndim - 2 or any(each % 1 for each in sizes):
+                raise _core.Error(
+                    f"interpolate: the scale factors {scale_factor} differ, and must then give a whole size for each "
+                    f"spatial dim of {list(input.shape)}; give `size` alone instead"
+                )
+            size, scale_factor, recompute_scale_factor = [int(each) for each in sizes], None, None
     return table.interpolate(
         input, size, scale_factor, mode, bool(align_corners), bool(recompute_scale_factor), antialias
     )

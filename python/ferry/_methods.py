@@ -265,6 +265,11 @@ class TensorMethods(_Protocols, _Casts, TableMethods):
     def sub_(self: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
         return table.sub_(self, other if alpha == 1 else other * alpha)
 
+    def div_(self: Tensor, other: Tensor | float, *, rounding_mode: Any = None) -> Tensor:
+        if rounding_mode is None:
+            return table.div_(self, other)
+        return written_back("div", table.div, self, other, rounding_mode)
+
     def zero_(self: Tensor) -> Tensor:
         return table.copy_(self, 0)
 
@@ -286,6 +291,9 @@ class TensorMethods(_Protocols, _Casts, TableMethods):
     square_, rsqrt_, reciprocal_ = (_in_place(op) for op in (table.square, table.rsqrt, table.reciprocal))
     tril_, triu_, index_fill_ = (_in_place(op) for op in (table.tril, table.triu, table.index_fill))
     clamp_min_, clamp_max_, nan_to_num_ = (_in_place(op) for op in (clamp_min, clamp_max, table.nan_to_num))
+    sin_, cos_, log1p_, erfinv_ = (_in_place(op) for op in (table.sin, table.cos, table.log1p, table.erfinv))
+    addmm_, baddbmm_, cumsum_ = (_in_place(op) for op in (table.addmm, table.baddbmm, table.cumsum))
+    masked_scatter_, scatter_reduce_ = _in_place(table.masked_scatter), _in_place(table.scatter_reduce)
     clip_ = clamp_
 
 

@@ -104,6 +104,8 @@ def test_what_would_go_unseen_is_refused():
         optim.Adam(attention.parameters()).param_groups[0]["eps"] = 1
     with pytest.raises(TypeError, match="negative_slope"):
         nn.LeakyReLU(slope=1)
+    with pytest.raises(ferry.Error, match="must then give a whole size"):
+        nn.Upsample(scale_factor=(1.5, 2))(ferry.ones(1, 1, 3, 3))
     net = Net()
     with pytest.raises(TypeError, match="`bias` is a parameter"):
         net.head.bias = net.head.bias * 2
@@ -111,6 +113,21 @@ def test_what_would_go_unseen_is_refused():
         net._modules["head"] = nn.Identity()
     with pytest.raises(ferry.Error, match="cannot skip the step of Counting"):
         ferry.GradScaler().step(Counting(net.parameters(), {}))
+
+
+@pytest.mark.parametrize(
+    ("layer", "option", "value"),
+    [
+        (lambda: nn.BatchNorm2d(2), "track_running_stats", False),
+        (lambda: nn.LSTM(2, 2, 2), "dropout", 0.5),
+        (lambda: nn.MultiheadAttention(4, 2), "batch_first", True),
+    ],
+)
+def test_an_option_that_the_library_has_fixed_cannot_change(layer, option, value):
+    module = copy.deepcopy(layer())
+    setattr(module, option, getattr(module, option))
+    with pytest.raises(ferry.Error, match=f"`{option}` cannot change; make a layer with {option}={value}"):
+        setattr(module, option, value)
 
 
 def test_an_optimizer_has_all_the_options_of_its_row():

@@ -34,6 +34,12 @@ x.clone().round_().clamp_min_(0).fill_diagonal_(5).triu_(), (y := x.clone(), F.l
 [t.tensor([t.finfo(d).max, t.finfo(d).eps]) for d in (t.float, t.bfloat16, t.float8_e4m3fn, t.float8_e5m2)]
 [t.tensor([t.iinfo(d).min, t.iinfo(d).max]) for d in (t.uint8, t.long)], t.tensor(nn.init.calculate_gain("leaky_relu"))
 nn.ZeroPad2d((1, 0, 2, 0))(image), nn.ReplicationPad2d(1)(image), nn.utils.rnn.pad_sequence([x, x[:1]], False, -1)
+F.adaptive_max_pool2d(image, 2, return_indices=True), F.adaptive_max_pool1d(x, 2), nn.AdaptiveMaxPool2d(4, True)(image)
+x.clone().masked_scatter_(x > 0, -x), x.clone().scatter_reduce_(1, x.argsort(), x, "amax"), x.clone().cumsum_(1)
+x.clone().addmm_(x, t.eye(4), alpha=2), x.clone().sin_().erfinv_().cos_().log1p_(), x.clone().div_(2)
+F.interpolate(image, scale_factor=(1, 2)), F.interpolate(image, scale_factor=[1.5, 0.5], mode="bilinear")
+x.clone().div_(0.3, rounding_mode="trunc"), t.arange(5).div_(2, rounding_mode="floor")
+t.tensor([(c := nn.Conv2d(1, 1, 3, 2)).stride, c.padding, c.dilation, nn.ConvTranspose2d(1, 1, 3, 2, 1, 1).padding])
 """.strip().splitlines()
 
 # A layer, and what it is called with.
@@ -99,6 +105,28 @@ def test_layers(torch, source):
         assert_same(*(module.train(training)(*inputs) for module, inputs in (ours, theirs)))
     assert_same(ours[0].state_dict(), theirs[0].state_dict())
     assert list(dict(ours[0].named_parameters())) == list(dict(theirs[0].named_parameters()))
+
+
+@pytest.mark.parametrize(
+    ("layer", "option", "value", "arguments"),
+    [
+        ("CrossEntropyLoss()", "reduction", "'none'", "x, x.argmin(1)"),
+        ("CrossEntropyLoss()", "weight", "x[0].abs()", "x, x.argmin(1)"),
+        ("LeakyReLU()", "negative_slope", "0.5", "x,"),
+        ("Upsample(scale_factor=2)", "mode", "'bilinear'", "image,"),
+        ("MaxPool2d(2)", "ceil_mode", "True", "image[..., 1:],"),
+    ],
+)
+def test_an_option_that_was_left_out_can_be_read_and_set(torch, layer, option, value, arguments):
+    def run(engine):
+        module, new, inputs = eval(f"nn.{layer}, {value}, ({arguments})", names_for(engine))
+        default = getattr(module, option)
+        setattr(module, option, new)
+        return default, (module(*inputs), module.state_dict())
+
+    ours, theirs = run(ferry), run(torch)
+    assert ours[0] == theirs[0]
+    assert_same(ours[1], theirs[1])
 
 
 @pytest.mark.parametrize(

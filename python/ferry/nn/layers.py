@@ -94,6 +94,9 @@ class _Convolution(Weighted):
     _dims: ClassVar[int]
     _function: ClassVar[Callable[..., Tensor]]
 
+    def _for_each_dim(self, size: Size) -> tuple[int, ...]:
+        return tuple(size) if isinstance(size, Sequence) else (size,) * self._dims
+
     def _take_filters(
         self,
         transposed: bool,
@@ -104,7 +107,7 @@ class _Convolution(Weighted):
         placing: dict[str, Any],
     ) -> None:
         self.in_channels, self.out_channels = channels
-        self.kernel_size = tuple(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,) * self._dims
+        self.kernel_size = self._for_each_dim(kernel_size)
         self.groups = groups
         if len(self.kernel_size) != self._dims:
             raise _core.Error(f"{type(self).__name__}: kernel_size is {kernel_size}; give 1 or {self._dims} numbers")
@@ -125,7 +128,9 @@ class _Conv(_Convolution):
         padding_mode: str = "zeros",
         **placing: Any,
     ) -> None:
-        self.stride, self.padding, self.dilation, self.padding_mode = stride, padding, dilation, padding_mode
+        self.stride, self.dilation = self._for_each_dim(stride), self._for_each_dim(dilation)
+        self.padding = padding if isinstance(padding, str) else self._for_each_dim(padding)
+        self.padding_mode = padding_mode
         self._take_filters(False, (in_channels, out_channels), kernel_size, groups, bias, placing)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -147,7 +152,8 @@ class _ConvTranspose(_Convolution):
         dilation: Size = 1,
         **placing: Any,
     ) -> None:
-        self.stride, self.padding, self.output_padding, self.dilation = stride, padding, output_padding, dilation
+        sizes = stride, padding, output_padding, dilation
+        self.stride, self.padding, self.output_padding, self.dilation = map(self._for_each_dim, sizes)
         self._take_filters(True, (in_channels, out_channels), kernel_size, groups, bias, placing)
 
     def forward(self, input: Tensor) -> Tensor:
