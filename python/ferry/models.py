@@ -188,6 +188,8 @@ class Tokenizer:
         enable_thinking: bool | None = None,
     ) -> Any:
         """The ids, or the text, of messages with a "role" and a "content", as the model saw them in training."""
+        if any(message.get("tool_calls") for message in messages):
+            raise _core.Error('apply_chat_template: a message has "tool_calls", which ferry cannot lay out')
         self._chat = self._chat or _core.ChatFormat.load(self._path)
         turns = [(message["role"], message["content"]) for message in messages]
         text = self._chat.render(turns, add_generation_prompt, enable_thinking)

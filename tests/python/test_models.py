@@ -62,3 +62,12 @@ def test_encoders_are_saved_and_loaded(kind, config, tmp_path):
     model.save_pretrained(tmp_path / "model")
     again = kind.from_pretrained(tmp_path / "model")
     assert again(x).equal(model(x)) and again.hidden_states(x).equal(model.hidden_states(x))
+
+
+def test_what_would_be_lost_is_named(tiny_decoder):
+    decoder = ferry.models.CausalLM.from_pretrained(tiny_decoder)
+    with pytest.warns(UserWarning, match="this hook will never run"):
+        decoder.model.layers[0].register_forward_hook(print).remove()
+    tokenizer = ferry.models.Tokenizer.from_pretrained(tiny_decoder)
+    with pytest.raises(ferry.Error, match="tool_calls"):
+        tokenizer.apply_chat_template([{"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}])

@@ -190,7 +190,7 @@ int main(int argc, char** argv) {
       {"--evaluate-every", &t.evaluate_every, "Steps between held-out losses"},
       {"--save-every", &t.save_every, "Steps between checkpoints"},
       {"--bf16", &t.autocast, "Compute in bf16, which is much quicker on a GPU"},
-      {"--fp8", &t.fp8, "As --bf16, with the blocks' large matmuls in FP8. It needs a GPU of sm_89 or later"},
+      {"--fp8", &t.fp8, "As --bf16, with the blocks' large matmuls in FP8. A GPU must be sm_89 or later"},
       {"--devices,--device", &s.devices, "Such as cpu:0,cpu:1; by default every GPU, or one a process under mpirun"},
       {"--mesh", &s.mesh, "Such as data=4,model=2, where model is tensor parallel; by default all is data"},
       {"--fully-sharded", &s.fully_sharded,

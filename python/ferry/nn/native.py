@@ -1,9 +1,10 @@
 """Modules whose forward is the library's, and reads the library's own handles of their tensors."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from .. import _core
-from .module import Module
+from .module import Module, RemovableHook
 from .parameter import Parameter
 
 
@@ -34,6 +35,15 @@ class Part(_Borrowed):
     def __getitem__(self, index: int) -> Module:
         numbered = sorted(self._modules.items(), key=lambda entry: int(entry[0]))
         return numbered[index][1]
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHook:
+        """It only warns, since programs hook all of `modules()`."""
+        import warnings
+
+        warnings.warn("this hook will never run: the library runs the whole module, and calls no part", stacklevel=2)
+        return RemovableHook({}, hook)
+
+    register_forward_pre_hook = register_forward_hook
 
 
 class Native(_Borrowed):
