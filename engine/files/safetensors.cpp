@@ -247,6 +247,8 @@ void save_safetensors(const std::string& path, const StateDict& tensors, const M
 
 StateDict load_safetensors(const std::string& path) try {
   Reader file("load_safetensors", path);
+  if (path.ends_with(".safetensors.index.json"))
+    file.refuse("it is an index of shards; give it to open_safetensors, or load each shard that it names");
   const Header header = read_header(file);
   for (const Entry& entry : header.entries) checked_dtype(file, entry);  // all, before the first allocation
   StateDict tensors;

@@ -84,6 +84,13 @@ TEST_CASE("an index names only files beside it, which hold what it says", "[file
   CHECK_ERROR(open("{}"), "weight_map");
 }
 
+TEST_CASE("an index that is taken for a file of tensors names the call that opens it", "[files]") {
+  const TemporaryFolder folder;
+  const std::string path = folder.path + "/model.safetensors.index.json";
+  std::ofstream(path) << R"({"weight_map": {"a": "shard"}})";
+  CHECK_ERROR(load_safetensors(path), "an index of shards", "open_safetensors");
+}
+
 TEST_CASE("a file that shrinks once it is open changes nothing", "[files]") {
   const TemporaryFolder folder;
   const std::string path = folder.path + "/model.safetensors";
