@@ -1,4 +1,9 @@
+if(NOT FERRY_MODELS)
+  return()
+endif()
+
 ferry_example(large_model main.cpp)
+target_link_libraries(large_model PRIVATE ferry::models)
 add_test(NAME example.large_model COMMAND large_model --width 64 --layers 1 --vocabulary 50 --length 4 --device cpu)
 
 # At its full size it takes 40 GiB of one GPU, or 6 GiB of each of eight, and 18 GB of disk.

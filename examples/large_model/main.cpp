@@ -2,12 +2,12 @@
 // may use 6 GiB. Its weights alone take 5.7 GiB, and 23 GiB with their gradients and moments, so it is never whole.
 // FERRY_VIRTUAL_GPUS=8 runs it on one large GPU.
 #include <ferry/ferry.h>
+#include <ferry/models/llama.h>
 
 #include <filesystem>
 #include <iostream>
 
 #include "examples/common/program.h"
-#include "examples/models/llama.h"
 
 using namespace ferry;
 
@@ -32,11 +32,16 @@ comm::Group limited_group(const Settings& settings, int count, std::size_t limit
   return comm::Group(devices);
 }
 
-example::Llama deferred_llama(const Settings& settings) {
-  const std::int64_t width = settings.width;
-  return nn::deferred([&] {
-    return example::Llama({settings.vocabulary, width, width * 11 / 4, width / kHeadSize, settings.layers});
-  });
+models::Llama deferred_llama(const Settings& settings) {
+  models::Config config = models::Config::parse(R"({"model_type": "llama"})");
+  for (const auto& [key, size] : {std::pair("vocab_size", settings.vocabulary),
+                                  {"hidden_size", settings.width},
+                                  {"intermediate_size", settings.width * 11 / 4},
+                                  {"num_attention_heads", settings.width / kHeadSize},
+                                  {"num_hidden_layers", settings.layers}}) {
+    config = config.with(key, std::to_string(size));
+  }
+  return nn::deferred([&] { return models::Llama(config); });
 }
 
 /// The model and its optimizer on some devices. Nothing has memory until each rank makes, or loads, its share.
@@ -74,7 +79,7 @@ class Run {
  private:
   const Settings& settings_;
   comm::Group group_;
-  example::Llama model_;
+  models::Llama model_;
   optim::AdamW optimizer_{model_.parameters(), {.lr = 1e-5}};
   std::int64_t steps_ = 0;
   CheckpointParts parts_{{"model", model_}, {"optimizer", optimizer_}, {"steps", steps_}};
