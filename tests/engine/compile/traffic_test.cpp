@@ -201,3 +201,16 @@ TEST_CASE("micro-batches hold no more than one batch does, and the gradients", "
   const comm::DryRunReport one = measure(1);
   CHECK(measure(4).peak_bytes < one.peak_bytes + one.held_bytes * 6 / 5);
 }
+
+TEST_CASE("rows that are spaced out on logical ranks get memory for their gaps", "[compile][traffic]") {
+  const auto working_bytes = [](int64_t columns) {
+    const comm::DryRun dry({});
+    const comm::Group group({cuda()}, {.logical_ranks = 2});
+    const Tensor x = comm::shard(zeros({1 << 20, 32}, {bf16, cuda()}), group);
+    const Tensor w = zeros({columns, 32}, {bf16, cuda()}).to(group);
+    const auto step = compile([&] { return max(linear(x, w), 1); });
+    const comm::DryRunReport report = dry.measure([&] { step(); });
+    return report.peak_bytes - report.held_bytes;
+  };
+  CHECK(working_bytes(33) == working_bytes(40));
+}
