@@ -44,9 +44,12 @@ bool is_worth_merging(const Instruction& matmul) {
          (matmul.inputs.size() == 2 || matmul.inputs[2].layout.shape.size() == 1) && matmul.bytes() >= kFewestBytes;
 }
 
-/// The whole of the sum that a value is a term of. Nothing else depends on the term, or on the sums on the way there.
-int whole_sum_of(const Fusion& fusion, int value) {
+/// The whole of the sum that a load is a term of. Nothing else depends on the term, or on the sums on the way there,
+/// and those are rounded to no other dtype than the term's.
+int whole_sum_of(const Fusion& fusion, int load) {
   using enum kernels::Function;
+  const DType dtype = fusion.values[load].access.dtype;
+  int value = load;
   while (std::ranges::count(fusion.stores, value, &Fusion::Store::value) == 0) {
     SmallVector<int, 4> readers;
     for (int later = value + 1; later < std::ssize(fusion.values); ++later) {
@@ -56,10 +59,20 @@ int whole_sum_of(const Fusion& fusion, int value) {
     }
     if (readers.size() != 1 || fusion.values[readers[0]].kind != Fusion::Value::Kind::call) break;
     const kernels::Function function = fusion.values[readers[0]].instruction.function;
-    if (function != add && function != as_bf16 && function != as_f16) break;
+    if (function != add && !(function == as_bf16 && dtype == bf16) && !(function == as_f16 && dtype == f16)) break;
     value = readers[0];
   }
   return value;
+}
+
+/// Whether a value is rounded to f16, or stored as that, before anything else uses it.
+bool ends_as_f16(const Fusion& fusion, int value) {
+  const auto reads_it = [&](const Fusion::Value& other) { return std::ranges::count(other.arguments(), value) > 0; };
+  const auto keeps_range = [&](const Fusion::Store& store) {
+    return store.value == value && (store.access.dtype != f16 || store.reduce);
+  };
+  return fusion.values[value].instruction.function == kernels::Function::as_f16 ||
+         (std::ranges::none_of(fusion.values, reads_it) && std::ranges::none_of(fusion.stores, keeps_range));
 }
 
 Instruction copy_beside(const Instruction& matmul, const View& from, const View& to) {
@@ -140,7 +153,10 @@ class MatmulMerger {
     const auto is_load = [&](const Fusion::Value& value) { return value.access.block == block; };
     if (std::ranges::count_if(fusion->values, is_load) != 1) return std::nullopt;
     const auto load = static_cast<int>(std::ranges::find_if(fusion->values, is_load) - fusion->values.begin());
-    return Term{users[1], load, whole_sum_of(*fusion, load)};
+    const int sum = whole_sum_of(*fusion, load);
+    // A sum that is taken in f32 may be too large for the merged matmul's f16.
+    if (fusion->values[load].access.dtype == f16 && !ends_as_f16(*fusion, sum)) return std::nullopt;
+    return Term{users[1], load, sum};
   }
 
   bool are_terms_of_one_sum(int first, int second) {
@@ -226,6 +242,13 @@ class MatmulMerger {
     return true;
   }
 
+  /// A move rewrites all users of a block. So one with many, such as a recurrent layer's weight, gets only one try.
+  bool may_move(const View& piece) {
+    return is_as_listed(piece.block) && piece.layout.is_dense() &&
+           piece.access().bytes() == program_.blocks[piece.block].bytes &&
+           (std::ssize(uses_.users[piece.block]) <= kNear || tried_.insert(piece.block).second);
+  }
+
   /// Gives the merged matmul's operand a new block, and moves or copies the pieces there.
   bool join(Merge& merge, std::size_t index, std::size_t dim) {
     constexpr int64_t kAligned = 8;
@@ -254,7 +277,7 @@ class MatmulMerger {
       slot.layout.shape = piece.layout.shape;
       const std::size_t bytes = piece.access().bytes();
       PeakMemory::Hold life{static_cast<int64_t>(bytes), merge.place + 1, merge.place};
-      if (is_as_listed(piece.block) && piece.layout.is_dense() && bytes == program_.blocks[piece.block].bytes &&
+      if (may_move(piece) &&
           merge.moves.add(piece, {whole.block, piece.layout.shape[inner], shape[inner], slot.layout.offset})) {
         life.first = uses_.users[piece.block].front(), life.last = uses_.users[piece.block].back();
         first_use = std::min(first_use, life.first), last_use = std::max(last_use, life.last);
@@ -299,6 +322,7 @@ class MatmulMerger {
   std::vector<Touches>& touches_;  // at each position by now
   PeakMemory memory_;
   std::set<int> settled_;                           // the blocks that merged matmuls use
+  std::set<int> tried_;                             // the blocks with many users that a merge has set out to move
   std::map<int, std::vector<Instruction>> merged_;  // each with its copies, by its position
 };
 

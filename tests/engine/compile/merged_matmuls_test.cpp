@@ -99,6 +99,21 @@ DEVICE_TEST("matmuls stay apart if one would not give their values", "[compile][
   }
 }
 
+TEST_CASE("a merged sum of matmuls loses neither digits nor range", "[compile][merged]") {
+  const auto inputs_of = [](DType dtype, double left, double right) {
+    const Tensor weight = ones({kFeatures, kFeatures}, {dtype});
+    return List{ones({2 * kTokens, kFeatures}, {dtype}), weight * left, weight * right};
+  };
+  const auto summed = [](DType first, DType sum) {
+    return below_peak([=](const List& in) {
+      return List{linear(abs(in[0]), in[1]).to(first).to(sum) + linear(in[0] * 2, in[2]).to(sum)};
+    });
+  };
+  CHECK(matmuls_in(check_compiled(summed(bf16, f32), inputs_of(f32, 1, 1001), 0)) == 2);
+  CHECK(matmuls_in(check_compiled(summed(f16, f32), inputs_of(f16, 600, 300), 0)) == 2);
+  CHECK(matmuls_in(check_compiled(summed(f16, f16), inputs_of(f16, 6, 3), 0)) == 1);
+}
+
 DEVICE_TEST("matmuls of any mix of shared operands give the values of eager ones", "[compile][merged]") {
   Generator draws{.seed = 5};
   for (int trial = 0; trial < 12; ++trial) {
