@@ -20,6 +20,7 @@ void launch_share(const GroupMesh& mesh, std::size_t r, AxisSet varying, const O
                   Outputs outputs) {
   const bool is_its_own = mesh.is_logical && varying == mesh.grid.axes();
   const Scoped whose(running_rank.rank, is_its_own ? mesh.ranks[r] : LogicalRank::kReplicas);
+  const Scoped repeated(running_replica, varying != mesh.grid.axes());
   apply_into(op, inputs, outputs);
 }
 
@@ -31,7 +32,7 @@ class Partitioner {
     for (std::size_t job = 0; job < axes_.jobs; ++job) {
       const Side in(inputs, axes_.inputs, job, axes_.jobs), out(outputs, axes_.outputs, job, axes_.jobs);
       plan_ = Plan::choose(*op, axes_, grid_, in, out);
-      std::vector<Share>& shares = batches_[mesh.is_logical ? plan_.space.varying_axes() : 0];
+      std::vector<Share>& shares = batches_[mesh.is_logical || axes_.jobs == 1 ? plan_.space.varying_axes() : 0];
       shares.resize(mesh.ranks.size());
       redistribute_inputs(in, shares);
       allocate_outputs(in, out, shares);

@@ -18,4 +18,7 @@ struct LogicalRank {
 /// A trace notes it with each instruction, so that `compile` can keep the ranks of one device apart.
 inline thread_local constinit LogicalRank running_rank;
 
+/// Whether other ranks of a group, logical or not, may launch the same op on the same values. A trace notes that too.
+inline thread_local constinit bool running_replica = false;
+
 }  // namespace ferry

@@ -75,9 +75,10 @@ struct Instruction {
   StageStack settings = {};  // as they were when it was traced
   int scratch = -1;          // the block that it works in, if it has one
 
-  LogicalRank rank = running_rank;  // for which it was traced
-  bool sealed = false;              // its arithmetic is settled: a pass may only move it, or drop it whole
-  int origin = -1;                  // in a shared plan, its position in the trace
+  LogicalRank rank = running_rank;    // for which it was traced
+  bool is_replica = running_replica;  // other ranks may do the same work, and should get the same bits
+  bool sealed = false;                // its arithmetic is settled: a pass may only move it, or drop it whole
+  int origin = -1;                    // in a shared plan, its position in the trace
 
   /// Null unless it is exactly one fusion that is not sealed.
   Fusion* fusion() { return fusions.size() == 1 && !sealed ? fusions.data() : nullptr; }

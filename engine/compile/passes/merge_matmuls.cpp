@@ -36,10 +36,11 @@ std::optional<std::size_t> dim_along(MatmulAxis axis, const Instruction& matmul,
                                       : Dims{0, 1 - left})[operand];
 }
 
-/// Whether it multiplies two matrices, and reads or writes enough for a merge to save something.
+/// Whether it multiplies two matrices, and reads or writes enough for a merge to save something. Replicas stay apart:
+/// one rank may have the memory to merge where another has not, and their values would then differ.
 bool is_worth_merging(const Instruction& matmul) {
   constexpr std::size_t kFewestBytes = 1 << 20;
-  return matmul.op != nullptr && matmul.op->kind() == "matmul" && !matmul.sealed &&
+  return matmul.op != nullptr && matmul.op->kind() == "matmul" && !matmul.sealed && !matmul.is_replica &&
          matmul.outputs[0].layout.shape.size() == 2 &&
          (matmul.inputs.size() == 2 || matmul.inputs[2].layout.shape.size() == 1) && matmul.bytes() >= kFewestBytes;
 }

@@ -167,6 +167,19 @@ GROUP_TEST("each rank merges the projections of its share", "[compile][merged]")
   check_compiled(with_gradients(layer), inputs, 0);
 }
 
+TEST_CASE("ranks merge matmuls of their own, and not those whose replicas must agree", "[compile][merged]") {
+  const comm::Group group(cpus(2));
+  const Tensor x = small_wholes({2 * kTokens, kFeatures}, cpu());
+  const Tensor w = small_wholes({kFeatures, kFeatures}, cpu()).to(group), u = -w;
+  const auto step = compile([&](const Tensor& input) {
+    const Tensor large = cumsum(expand(input, {16, -1, -1}), 0);  // so that no merge raises the peak
+    const Tensor same = input + 0 * max(large, 0);
+    return linear(abs(same), w) + linear(-same, u);
+  });
+  CHECK(matmuls_in(step.profile(comm::shard(x, group))) == 2);
+  CHECK(matmuls_in(step.profile(x.to(group))) == 4);
+}
+
 TEST_CASE("no merge raises the peak of memory", "[compile][merged]") {
   const comm::DryRun dry({});
   constexpr int64_t kRows = 1 << 15, kWidth = 1024;
