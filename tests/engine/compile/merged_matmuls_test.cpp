@@ -70,16 +70,16 @@ DEVICE_TEST("matmuls stay apart if one would not give their values", "[compile][
   const auto of_two = [](const std::function<List(const Tensor&, const Tensor&)>& combine) -> ListMap {
     return [combine](const List& in) { return combine(linear(abs(in[0]), in[1]), linear(-in[0], in[2])); };
   };
-  CHECK(matmuls_in(check_compiled(below_peak(of_two([](auto a, auto b) { return List{a + b}; })), inputs, 0)) == 1);
+  CHECK(matmuls_in(check_compiled(below_peak(of_two([](auto& a, auto& b) { return List{a + b}; })), inputs, 0)) == 1);
 
-  const std::vector<ListMap> functions{of_two([](auto a, auto b) { return List{a - b}; }),
-                                       of_two([](auto a, auto b) { return List{a + 2 * b}; }),
-                                       of_two([](auto a, auto b) { return List{a + b + relu(b)}; }),
-                                       of_two([](auto a, auto b) {
+  const std::vector<ListMap> functions{of_two([](auto& a, auto& b) { return List{a - b}; }),
+                                       of_two([](auto& a, auto& b) { return List{a + 2 * b}; }),
+                                       of_two([](auto& a, auto& b) { return List{a + b + relu(b)}; }),
+                                       of_two([](auto& a, auto& b) {
                                          return List{a + b, b * 3};
                                        }),
-                                       of_two([](auto a, auto b) { return List{a + roll(b, {1}, {0})}; }),
-                                       of_two([](auto a, auto b) {
+                                       of_two([](auto& a, auto& b) { return List{a + roll(b, {1}, {0})}; }),
+                                       of_two([](auto& a, auto& b) {
                                          const Tensor first = a + 1;
                                          return List{first + b, first};
                                        }),
