@@ -52,7 +52,8 @@ class MemoryBudget {
     for (const auto& users : uses.users) last_use_.push_back(users.empty() ? 0 : users.back());
   }
 
-  /// Books the move of a matmul, unless the instructions that it passes have no room for it.
+  /// Books the move of a matmul, unless the instructions that it passes have no room for it. A replica moves only if it
+  /// needs none, since all ranks must choose alike.
   bool take_move(int from, int to) {
     const auto bytes = [&](int block) { return static_cast<int64_t>(program_.blocks[block].bytes); };
     const Touches& matmul = uses_.of_instruction[from];
@@ -61,6 +62,8 @@ class MemoryBudget {
       if (!program_.blocks[block].captured && !program_.blocks[block].kept)
         holds.push_back({bytes(block), last_use_[block] + 1, to - 1});
     }
+    const auto needs_room = [](const PeakMemory::Hold& hold) { return hold.bytes > 0 && hold.first <= hold.last; };
+    if (program_.instructions[from].is_replica && std::ranges::any_of(holds, needs_room)) return false;
     if (!memory_.try_to_hold(holds)) return false;
     for (const int block : matmul.reads) last_use_[block] = std::max(last_use_[block], to);
     return true;
