@@ -250,3 +250,17 @@ TEST_CASE("a compiled step spaces out the rows of its logits", "[large][gpu]") {
   CHECK(log.str().find("after align_rows") != std::string::npos);
   for (std::size_t i = 0; i < got.size(); ++i) CHECK(matches(got[i], wanted[i], 2e-2));
 }
+
+TEST_CASE("logical ranks space out the rows of their logits", "[large][gpu]") {
+  manual_seed(9);
+  const comm::Group group({gpu_devices()[0]}, {.logical_ranks = 2});
+  const Tensor x = comm::shard(randn({4200, 256}) / 32, group), labels = comm::shard(randint(0, 257, {4200}), group);
+  const Tensor w = randn({257, 256}).to(group).requires_grad_();
+  const auto gradient = [&] {
+    const Autocast mixed(bf16);
+    return grad(cross_entropy(linear(x, w), labels, {.reduction = Reduction::sum}), w);
+  };
+  std::ostringstream log;
+  CHECK(matches(compile(gradient, {.log = &log})(), gradient(), 2e-2));
+  CHECK(log.str().find("bf16[2100, 257] by [264, 1]") != std::string::npos);
+}
