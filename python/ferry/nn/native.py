@@ -1,9 +1,10 @@
 """Modules whose forward is the library's, and reads the library's own handles of their tensors."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from .. import _core
-from .module import Module
+from .module import Module, RemovableHook
 from .parameter import Parameter
 
 
@@ -35,6 +36,15 @@ class Part(_Borrowed):
         numbered = sorted(self._modules.items(), key=lambda entry: int(entry[0]))
         return numbered[index][1]
 
+    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHook:
+        """It only warns, since programs hook all of `modules()`."""
+        import warnings
+
+        warnings.warn("this hook will never run: the library runs the whole module, and calls no part", stacklevel=2)
+        return RemovableHook({}, hook)
+
+    register_forward_pre_hook = register_forward_hook
+
 
 class Native(_Borrowed):
     def _attach(self, native: _core.Module) -> None:
@@ -48,6 +58,16 @@ class Native(_Borrowed):
 
 class NativeLayer(Native):
     """One that is made again from its arguments when it is copied."""
+
+    _fixed: ClassVar[tuple[str, ...]]  # the arguments that the library reads only when it makes the layer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed and vars(self).get(name, value) != value:
+            raise _core.Error(
+                f"{type(self).__name__}: `{name}` cannot change; make a layer with {name}={value!r}, "
+                "and load this one's state dict into it"
+            )
+        super().__setattr__(name, value)
 
     def _make(self) -> _core.Module:
         raise NotImplementedError

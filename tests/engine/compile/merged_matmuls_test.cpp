@@ -70,16 +70,16 @@ DEVICE_TEST("matmuls stay apart if one would not give their values", "[compile][
   const auto of_two = [](const std::function<List(const Tensor&, const Tensor&)>& combine) -> ListMap {
     return [combine](const List& in) { return combine(linear(abs(in[0]), in[1]), linear(-in[0], in[2])); };
   };
-  CHECK(matmuls_in(check_compiled(below_peak(of_two([](auto a, auto b) { return List{a + b}; })), inputs, 0)) == 1);
+  CHECK(matmuls_in(check_compiled(below_peak(of_two([](auto& a, auto& b) { return List{a + b}; })), inputs, 0)) == 1);
 
-  const std::vector<ListMap> functions{of_two([](auto a, auto b) { return List{a - b}; }),
-                                       of_two([](auto a, auto b) { return List{a + 2 * b}; }),
-                                       of_two([](auto a, auto b) { return List{a + b + relu(b)}; }),
-                                       of_two([](auto a, auto b) {
+  const std::vector<ListMap> functions{of_two([](auto& a, auto& b) { return List{a - b}; }),
+                                       of_two([](auto& a, auto& b) { return List{a + 2 * b}; }),
+                                       of_two([](auto& a, auto& b) { return List{a + b + relu(b)}; }),
+                                       of_two([](auto& a, auto& b) {
                                          return List{a + b, b * 3};
                                        }),
-                                       of_two([](auto a, auto b) { return List{a + roll(b, {1}, {0})}; }),
-                                       of_two([](auto a, auto b) {
+                                       of_two([](auto& a, auto& b) { return List{a + roll(b, {1}, {0})}; }),
+                                       of_two([](auto& a, auto& b) {
                                          const Tensor first = a + 1;
                                          return List{first + b, first};
                                        }),
@@ -97,6 +97,21 @@ DEVICE_TEST("matmuls stay apart if one would not give their values", "[compile][
     CAPTURE(i);
     CHECK(matmuls_in(check_compiled(below_peak(functions[i]), inputs, 0)) == 2);
   }
+}
+
+TEST_CASE("a merged sum of matmuls loses neither digits nor range", "[compile][merged]") {
+  const auto inputs_of = [](DType dtype, double left, double right) {
+    const Tensor weight = ones({kFeatures, kFeatures}, {dtype});
+    return List{ones({2 * kTokens, kFeatures}, {dtype}), weight * left, weight * right};
+  };
+  const auto summed = [](DType first, DType sum) {
+    return below_peak([=](const List& in) {
+      return List{linear(abs(in[0]), in[1]).to(first).to(sum) + linear(in[0] * 2, in[2]).to(sum)};
+    });
+  };
+  CHECK(matmuls_in(check_compiled(summed(bf16, f32), inputs_of(f32, 1, 1001), 0)) == 2);
+  CHECK(matmuls_in(check_compiled(summed(f16, f32), inputs_of(f16, 600, 300), 0)) == 2);
+  CHECK(matmuls_in(check_compiled(summed(f16, f16), inputs_of(f16, 6, 3), 0)) == 1);
 }
 
 DEVICE_TEST("matmuls of any mix of shared operands give the values of eager ones", "[compile][merged]") {
@@ -150,6 +165,19 @@ GROUP_TEST("each rank merges the projections of its share", "[compile][merged]")
     return List{side_by_side({linear(in[0], in[1]), linear(in[0], in[2]), linear(in[0], in[3])})};
   };
   check_compiled(with_gradients(layer), inputs, 0);
+}
+
+TEST_CASE("ranks merge matmuls of their own, and not those whose replicas must agree", "[compile][merged]") {
+  const comm::Group group(cpus(2));
+  const Tensor x = small_wholes({2 * kTokens, kFeatures}, cpu());
+  const Tensor w = small_wholes({kFeatures, kFeatures}, cpu()).to(group), u = -w;
+  const auto step = compile([&](const Tensor& input) {
+    const Tensor large = cumsum(expand(input, {16, -1, -1}), 0);  // so that no merge raises the peak
+    const Tensor same = input + 0 * max(large, 0);
+    return linear(abs(same), w) + linear(-same, u);
+  });
+  CHECK(matmuls_in(step.profile(comm::shard(x, group))) == 2);
+  CHECK(matmuls_in(step.profile(x.to(group))) == 4);
 }
 
 TEST_CASE("no merge raises the peak of memory", "[compile][merged]") {

@@ -251,14 +251,16 @@ TEST_CASE("a compiled step spaces out the rows of its logits", "[large][gpu]") {
   for (std::size_t i = 0; i < got.size(); ++i) CHECK(matches(got[i], wanted[i], 2e-2));
 }
 
-TEST_CASE("logits that are spaced out on logical ranks have room for their gaps", "[large][gpu]") {
+TEST_CASE("logical ranks space out the rows of their logits", "[large][gpu]") {
   manual_seed(9);
   const comm::Group group({gpu_devices()[0]}, {.logical_ranks = 2});
-  const Tensor x = comm::shard(randn({4200, 64}), group), labels = comm::shard(randint(0, 257, {4200}), group);
-  const Tensor w = randn({257, 64}).to(group).requires_grad_();
+  const Tensor x = comm::shard(randn({4200, 256}) / 32, group), labels = comm::shard(randint(0, 257, {4200}), group);
+  const Tensor w = randn({257, 256}).to(group).requires_grad_();
   const auto gradient = [&] {
     const Autocast mixed(bf16);
-    return grad(cross_entropy(linear(x / 8, w), labels, {.reduction = Reduction::sum}), w);
+    return grad(cross_entropy(linear(x, w), labels, {.reduction = Reduction::sum}), w);
   };
-  CHECK(matches(compile(gradient)(), gradient(), 2e-2));
+  std::ostringstream log;
+  CHECK(matches(compile(gradient, {.log = &log})(), gradient(), 2e-2));
+  CHECK(log.str().find("bf16[2100, 257] by [264, 1]") != std::string::npos);
 }
