@@ -5,8 +5,7 @@
 #include <utility>
 
 #include "kernels/cuda/device/params/index.cuh"
-#include "kernels/cuda/ops/add_rows.h"
-#include "kernels/cuda/ops/table_shard.h"
+#include "kernels/cuda/ops/order_rows.h"
 #include "kernels/cuda/runtime/gpu.h"
 #include "kernels/cuda/runtime/launch.h"
 #include "kernels/ops/map.h"
@@ -18,6 +17,18 @@ namespace {
 
 constexpr int64_t kThreads = 256;
 
+/// Where entry 0 of the indexed dim would be, if the table held it. Its layout counts in elements of `bytes`.
+device::OutPointer origin_of_table(CudaStream& stream, const Indexing& indexing, std::size_t bytes) {
+  auto* held = static_cast<std::byte*>(cuda::checked(stream, indexing.table.data).get());
+  return device::OutPointer(held - indexing.first * indexing.table.strides[indexing.dim] * static_cast<int64_t>(bytes));
+}
+
+device::ShardReporter shard_reporter(CudaStream& stream, const Indexing& indexing) {
+  return {.whole = {.report = stream.gpu().report(), .call = indexing.call},
+          .first = indexing.first,
+          .size = indexing.size()};
+}
+
 /// The buffers' layouts count in elements, of which the table's take `entry_bytes`.
 template <int Class>
 device::IndexParams<Class> index_params(CudaStream& stream, const Indexing& indexing, const Loop& loop, bool by_lines,
@@ -25,14 +36,14 @@ device::IndexParams<Class> index_params(CudaStream& stream, const Indexing& inde
   const std::size_t dim = indexing.dim;
   return {.items = cuda::checked(stream, indexing.items.data),
           .index = cuda::checked(stream, indexing.index.data),
-          .table = cuda::origin_of_table(stream, indexing, entry_bytes),
+          .table = origin_of_table(stream, indexing, entry_bytes),
           .loop = cuda::loop_nest<Class>(loop),
           .table_size = indexing.table.shape[dim],
           .table_stride = indexing.table.strides[dim],
           .length = by_lines ? indexing.items.shape[dim] : 1,
           .item_stride = indexing.items.strides[dim],
           .index_stride = indexing.index.strides[dim],
-          .reporter = cuda::shard_reporter(stream, indexing)};
+          .reporter = shard_reporter(stream, indexing)};
 }
 
 /// Over the items or, if `by_lines`, over their lines along the dim.
@@ -177,10 +188,49 @@ void scatter_last_items(CudaStream& stream, Indexing indexing) {
                                              .count = count,
                                              .length = length,
                                              .size = size,
-                                             .reporter = cuda::shard_reporter(stream, indexing).whole});
+                                             .reporter = shard_reporter(stream, indexing).whole});
   indexing.index = {kept.data(), i64, indexing.items.shape, in_rows};
   indexing.whole_size = size + 1;  // the dropped items name an entry that no table holds
   launch_copying(stream, "scatter", indexing, false);
+}
+
+/// Whether whole rows go into a dense table, as in the gradient of an embedding.
+bool moves_rows(const Indexing& indexing) {
+  const Buffer& items = indexing.items;
+  return indexing.dim == 0 && items.shape.size() == 2 && numel(items.shape) > 0 && is_floating(items.dtype) &&
+         (indexing.index.strides[1] == 0 || items.shape[1] == 1) && indexing.table.strides[1] == 1;
+}
+
+void add_rows(CudaStream& stream, const Indexing& indexing) {
+  const Buffer &items = indexing.items, &table = indexing.table;
+  const int64_t rows = items.shape[0], columns = items.shape[1];
+  Buffer ids{indexing.index.data, i64, {1, rows}, {0, indexing.index.strides[0]}};
+  const Scratch order(stream, rows * sizeof(int64_t)), dense(stream, ids.strides[1] == 1 ? 0 : rows * sizeof(int64_t));
+  if (dense.data() != nullptr) {
+    const Buffer strided = std::exchange(ids, dense_buffer(dense.data(), i64, ids.shape));
+    copy(stream, strided, ids);
+  }
+  cuda::order_rows(stream, indexing, ids, order.data<int64_t>());
+
+  const int64_t threads = items.dtype == f64 ? kThreads / 2 : kThreads;  // a block stages 32 KB at most
+  const auto has_packs = [](const Buffer& buffer) {
+    return buffer.strides[1] == 1 && buffer.strides[0] % 4 == 0 &&
+           cuda::aligned(buffer.data, 4 * itemsize(buffer.dtype));
+  };
+  const int pack = columns % 4 == 0 && has_packs(items) && has_packs(table) ? 4 : 1;
+  cuda::launch(stream, "ops/add_rows.cuh", cuda::instance("add_rows", items.dtype, pack, threads, indexing.clears),
+               {.grid = {ceil_div(rows, threads) * ceil_div(columns, 32)}, .block = {threads}},
+               device::AddRowsParams{.items = cuda::checked(stream, items.data),
+                                     .index = cuda::checked(stream, ids.data),
+                                     .order = cuda::checked(stream, order.data()),
+                                     .table = origin_of_table(stream, indexing, itemsize(table.dtype)),
+                                     .rows = rows,
+                                     .columns = columns,
+                                     .row_stride = items.strides[0],
+                                     .column_stride = items.strides[1],
+                                     .table_rows = table.shape[0],
+                                     .table_stride = table.strides[0],
+                                     .reporter = shard_reporter(stream, indexing)});
 }
 
 }  // namespace
@@ -210,7 +260,7 @@ void gather(CudaStream& stream, const MultiIndexing& indexing) {
 }
 
 void scatter_add(CudaStream& stream, const Indexing& indexing, bool ordered) {
-  if (ordered && cuda::try_add_rows(stream, indexing)) return;
+  if (ordered && moves_rows(indexing)) return add_rows(stream, indexing);
   if (indexing.clears) fill(stream, Source::of(0), indexing.table);
   if (!ordered && try_add_by_blocks(stream, indexing)) return;
   launch_indexed(stream, ordered ? "scatter_add_in_order" : "scatter_add", indexing, ordered,

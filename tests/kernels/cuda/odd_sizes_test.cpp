@@ -57,10 +57,9 @@ TEST_CASE("convolutions of channels that do not divide by 8 are right in all thr
 
 TEST_CASE("an embedding's gradient is right whether its ids are ranked or sorted", "[odd-sizes][gpu]") {
   const Device device = gpu_devices().back();
-  // Words, width and ids: a table of odd bytes, one of packs, the most ids that are ranked, a vast vocabulary, and
-  // one that takes more blocks to clear than to add.
-  for (const Shape& size : {Shape{7, 3, 1}, Shape{301, 36, 1001}, Shape{5000, 4, 16384}, Shape{5000, 4, 16385},
-                            Shape{500000, 4, 9000}, Shape{30522, 72, 700}}) {
+  // Words, width and ids: a table of odd bytes, one of packs, the most ids that are ranked, and a vast vocabulary.
+  for (const Shape& size :
+       {Shape{7, 3, 1}, Shape{301, 36, 1001}, Shape{5000, 4, 16384}, Shape{5000, 4, 16385}, Shape{500000, 4, 9000}}) {
     CAPTURE(size);
     const Tensor any = randint(0, size[0], {size[2]}), ids = where(remainder(any, 3) == 0, size[0] - 1, any);
     const Tensor incoming = randint(-3, 4, {size[2], size[1]}).to(f32);

@@ -6,8 +6,6 @@
 // 2. It loads all those rows into shared memory at once, so a frequent id does not wait for one load at a time.
 // 3. A team of 32 / V lanes, with V columns each, adds up the runs that begin among its 32 / V entries.
 // 4. If the last run goes on, the block follows it through the next `Threads` entries, and so on.
-//
-// All that mostly waits for loads. So the rows that no id names get their zeros meanwhile, from every other block.
 #pragma once
 
 #include "kernels/cuda/device/common/common.cuh"
@@ -15,9 +13,9 @@
 
 namespace ferry::device {
 
-/// `FromZero` says that the sums start at zero, whatever the table holds.
-template <class T, int V, int Threads, bool FromZero>
-__forceinline__ void add_runs(const AddRowsParams& p, u32 block) {
+/// `FromZero` says that the table holds zeros, which it then need not load.
+template <class T, int V, int Threads, bool FromZero = false>
+__global__ void __launch_bounds__(Threads) add_rows(const __grid_constant__ AddRowsParams p) {
   constexpr int kTeam = 32 / V;
   const T* items = p.items;
   const i64 *index = p.index, *order = p.order;
@@ -29,7 +27,7 @@ __forceinline__ void add_runs(const AddRowsParams& p, u32 block) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, member = lane % kTeam;
   const u32 team = (~0U >> (32 - kTeam)) << (lane - member);
   const u32 tiles = (p.columns + 31) / 32;
-  const i64 column = i64(block % tiles) * 32 + member * V, first = i64(block / tiles) * Threads;
+  const i64 column = i64(blockIdx.x % tiles) * 32 + member * V, first = i64(blockIdx.x / tiles) * Threads;
   const auto row_at = [&](i64 place) { return read_only(order + maximum<i64>(minimum(place, p.rows - 1), 0)); };
   const auto id_at = [&](i64 place) { return read_only(index + row_at(place)); };
   const i64 id_before = id_at(first - 1), last_id = id_at(first + Threads - 1);
@@ -88,32 +86,6 @@ __forceinline__ void add_runs(const AddRowsParams& p, u32 block) {
     }
     if (!__syncthreads_or(owned && goes_on && threadIdx.x == Threads - 1)) return;
   }
-}
-
-/// The table is dense, with whole packs in a row and fewer than 2^31 in all.
-template <class T, int Threads>
-__forceinline__ void clear_unnamed_rows(const AddRowsParams& p, u32 block) {
-  const bool* is_named = p.is_named;
-  uint4* packs = p.table;
-  const u32 in_row = p.columns * sizeof(Wide<T>) / sizeof(uint4), count = p.table_rows * in_row;
-  const u32 first = p.cleared_packs + block * kClearedByThread * Threads + threadIdx.x;
-  bool clears[kClearedByThread];
-#pragma unroll
-  for (int i = 0; i < kClearedByThread; ++i)
-    clears[i] = first + i * Threads < count && !is_named[(first + i * Threads) / in_row];
-#pragma unroll
-  for (int i = 0; i < kClearedByThread; ++i) {
-    if (clears[i]) packs[p.reporter.first * in_row + first + i * Threads] = {};
-  }
-}
-
-template <class T, int V, int Threads, bool FromZero = false>
-__global__ void __launch_bounds__(Threads) add_rows(const __grid_constant__ AddRowsParams p) {
-  if constexpr (!FromZero) return add_runs<T, V, Threads, false>(p, blockIdx.x);
-  const u32 pairs = minimum(p.adding_blocks, gridDim.x - p.adding_blocks);
-  const bool is_paired = blockIdx.x < 2 * pairs, adds = is_paired ? blockIdx.x % 2 == 0 : p.adding_blocks > pairs;
-  const u32 block = is_paired ? blockIdx.x / 2 : blockIdx.x - pairs;
-  adds ? add_runs<T, V, Threads, FromZero>(p, block) : clear_unnamed_rows<T, Threads>(p, block);
 }
 
 }  // namespace ferry::device

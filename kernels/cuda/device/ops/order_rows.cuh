@@ -1,12 +1,11 @@
-// What add_rows.cuh needs first: the stable order of some thousand ids, and which rows of the table they name.
+// What add_rows.cuh needs first: the stable order of some thousand ids, and a table of zeros.
 //
-// An id's place is the count of those that come before it. That is quadratic, but it is one pass. A warp ranks 8 ids,
-// and its lanes share all the others. That leaves the memory idle, so further blocks start to fill the table with
-// zeros.
+// An id's place is the count of those that come before it. That is quadratic, but it is one pass, and it
+// hides behind the zeros, which the kernel's other blocks write and which leave the SMs idle. A warp ranks 8 ids, and
+// its lanes share all the others.
 #pragma once
 
 #include "kernels/cuda/device/common/common.cuh"
-#include "kernels/cuda/device/params/index.cuh"
 #include "kernels/cuda/device/params/order_rows.cuh"
 
 namespace ferry::device {
@@ -21,7 +20,8 @@ __forceinline__ void rank_ids(const OrderRowsParams& p) {
   i32 before[kRankedByWarp] = {};
 #pragma unroll
   for (int i = 0; i < kRankedByWarp; ++i) keys[i] = key_at(minimum(first + i, p.rows - 1));
-  constexpr u32 kStaged = 16 * kOrderThreads;  // the block fetches many at once, and so waits for few loads
+  // Beside the zeros a load takes microseconds, so the block fetches many at once.
+  constexpr u32 kStaged = 16 * kOrderThreads;
   __shared__ u32 others[kStaged];
   for (u32 start = 0; start < p.rows; start += kStaged) {
 #pragma unroll
@@ -44,31 +44,13 @@ __forceinline__ void rank_ids(const OrderRowsParams& p) {
   }
 }
 
-/// Each block has a range of the table's rows, and looks through all ids.
-__forceinline__ void mark_named_rows(const OrderRowsParams& p) {
-  const i64* __restrict__ index = p.index;
-  bool* __restrict__ is_named = p.is_named;
-  __shared__ bool marks[kMarkedByBlock];
-  const u32 start = (blockIdx.x - p.ranking_blocks) * kMarkedByBlock;
-  for (u32 at = threadIdx.x; at < kMarkedByBlock; at += kOrderThreads) marks[at] = false;
-  __syncthreads();
-#pragma unroll 16
-  for (u32 row = threadIdx.x; row < p.rows; row += kOrderThreads) {
-    if (const u64 at = u64(index[row]) - p.first - start; at < kMarkedByBlock) marks[at] = true;
-  }
-  __syncthreads();
-  for (u32 at = threadIdx.x; at < minimum<u32>(p.held - start, kMarkedByBlock); at += kOrderThreads)
-    is_named[start + at] = marks[at];
-}
-
 __global__ void __launch_bounds__(kOrderThreads) order_rows(const __grid_constant__ OrderRowsParams p) {
   if (blockIdx.x < p.ranking_blocks) return rank_ids(p);
-  if (blockIdx.x < p.ranking_blocks + p.marking_blocks) return mark_named_rows(p);
-  uint4* packs = p.table;
-  const u32 first = (blockIdx.x - p.ranking_blocks - p.marking_blocks) * kClearedByThread * kOrderThreads + threadIdx.x;
+  uint4* cleared = p.cleared;
 #pragma unroll
   for (int i = 0; i < kClearedByThread; ++i) {
-    if (first + i * kOrderThreads < p.cleared_packs) packs[first + i * kOrderThreads] = {};
+    const i64 pack = (i64(blockIdx.x - p.ranking_blocks) * kClearedByThread + i) * kOrderThreads + threadIdx.x;
+    if (pack < p.cleared_packs) cleared[pack] = {};
   }
 }
 

@@ -51,8 +51,6 @@ struct DropOverwrittenParams {
   Reporter reporter;
 };
 
-inline constexpr int kClearedByThread = 16;  // packs of 16 bytes
-
 struct AddRowsParams {
   InPointer items, index;
   InPointer order;  // sorts `index`
@@ -60,9 +58,6 @@ struct AddRowsParams {
   i64 rows, columns, row_stride, column_stride;  // of the items
   i64 table_rows, table_stride;
   ShardReporter reporter;
-  u32 adding_blocks;   // any others fill the rows that no id names with zeros
-  InPointer is_named;  // bool [table_rows], for those
-  u32 cleared_packs;   // the table's first, which hold zeros already
 };
 
 /// Dense rows.

@@ -5,18 +5,16 @@
 
 namespace ferry::device {
 
-inline constexpr int kOrderThreads = 256, kRankedByWarp = 8, kMarkedByBlock = 4096;
+inline constexpr int kOrderThreads = 256, kRankedByWarp = 8, kClearedByThread = 4;
 
 /// (size + 1) * rows fits in 32 bits.
 struct OrderRowsParams {
   InPointer index;
   OutPointer order;
   u32 rows, size;  // valid ids are below `size`
-  u32 ranking_blocks, marking_blocks;
-  OutPointer is_named;  // bool [held], for the ids from `first`
-  u32 first, held;
-  OutPointer table;
-  u32 cleared_packs;  // of 16 bytes
+  u32 ranking_blocks;
+  OutPointer cleared;
+  i64 cleared_packs;  // of 16 bytes
 };
 
 }  // namespace ferry::device
