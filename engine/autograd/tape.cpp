@@ -21,8 +21,7 @@ std::atomic<std::uint64_t> next_sequence{0};
 /// Nodes released by ~Node. The outermost destructor frees them in a loop, so a long tape does not overflow the stack.
 thread_local std::vector<std::shared_ptr<const void>>* orphans = nullptr;
 
-Port port_of(const Tensor& tensor, std::uint64_t saves, std::size_t index) {
-  const bool saved = (saves >> std::min<std::size_t>(index, 63) & 1U) != 0;
+Port port_of(const Tensor& tensor, bool saved) {
   const detail::TensorImpl& of = impl(tensor);
   return {of.layout.shape, of.dtype, of.device, saved ? without_history(tensor) : Tensor(), of.storage->version()};
 }
@@ -87,9 +86,9 @@ void record(const OpPointer& op, Inputs inputs, Outputs outputs) {
   node->op = op;
   for (std::size_t i = 0; i < inputs.size(); ++i) node->edges.push_back(needs[i] ? edge_of(inputs[i]) : Edge());
   const Saves saves = op->saves(needs);
-  for (std::size_t i = 0; i < inputs.size(); ++i) node->inputs.push_back(port_of(inputs[i], saves.inputs, i));
+  for (std::size_t i = 0; i < inputs.size(); ++i) node->inputs.push_back(port_of(inputs[i], saves.has_input(i)));
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    node->outputs.push_back(port_of(outputs[i], saves.outputs, i));
+    node->outputs.push_back(port_of(outputs[i], saves.has_output(i)));
     if (const detail::TensorImpl& made = impl(outputs[i]); made.rewrites > 0 && made.base.defined())
       node->outputs.back().view = std::make_shared<const Layout>(made.layout);
     if (floating(outputs[i]) && op->is_differentiable(i)) impl(outputs[i]).edge = {node, i};

@@ -5,6 +5,7 @@
 #include <ferry/autograd.h>
 #include <ferry/precision.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -51,6 +52,12 @@ using Specs = SmallVector<Spec, 3>;
 /// Some of an op's inputs and outputs: bit i stands for tensor i, and the top bit for all later ones too.
 struct OperandSet {
   std::uint64_t inputs = 0, outputs = 0;
+
+  bool has_input(std::size_t index) const { return (inputs & bit_of(index)) != 0; }
+  bool has_output(std::size_t index) const { return (outputs & bit_of(index)) != 0; }
+
+ private:
+  static std::uint64_t bit_of(std::size_t index) { return std::uint64_t{1} << std::min<std::size_t>(index, 63); }
 };
 
 /// Those that a derivative reads.

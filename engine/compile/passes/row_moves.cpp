@@ -64,9 +64,8 @@ std::optional<Instruction> following(Instruction instruction, const View& matrix
   }
   if (instruction.op != nullptr) {
     const OperandSet spaced = instruction.op->takes_spaced_rows(instruction.device);
-    const auto has = [](std::uint64_t bits, std::size_t i) { return (bits >> std::min<std::size_t>(i, 63) & 1) != 0; };
-    for (std::size_t i = 0; i < instruction.inputs.size(); ++i) move(instruction.inputs[i], has(spaced.inputs, i));
-    for (std::size_t i = 0; i < instruction.outputs.size(); ++i) move(instruction.outputs[i], has(spaced.outputs, i));
+    for (std::size_t i = 0; i < instruction.inputs.size(); ++i) move(instruction.inputs[i], spaced.has_input(i));
+    for (std::size_t i = 0; i < instruction.outputs.size(); ++i) move(instruction.outputs[i], spaced.has_output(i));
   }
   return follows ? std::optional(std::move(instruction)) : std::nullopt;
 }
