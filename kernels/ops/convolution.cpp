@@ -20,15 +20,6 @@ using enum Convolution::Role;
 
 constexpr int64_t kCpuBandElements = 2 << 20, kGpuBandBytes = 64 << 20;
 
-Strides dense_strides(const Shape& shape, bool channels_last) {
-  if (!channels_last) return row_major(shape);
-  Strides strides(shape.size(), 1);
-  int64_t stride = shape[1];
-  for (std::size_t d = shape.size() - 1; d > 1; --d) strides[d] = std::exchange(stride, stride * shape[d]);
-  strides[0] = stride;
-  return strides;
-}
-
 Buffer plane_at(const Buffer& volumes, int64_t depth) {
   Buffer plane = volumes.slice(2, depth, 1);
   plane.shape.erase(plane.shape.begin() + 2);
@@ -114,6 +105,15 @@ void convolve_band(Stream& stream, const StagedTensors& tensors, Convolution::Ro
 }
 
 }  // namespace
+
+Strides dense_strides(const Shape& shape, bool channels_last) {
+  if (!channels_last) return row_major(shape);
+  Strides strides(shape.size(), 1);
+  int64_t stride = shape[1];
+  for (std::size_t d = shape.size() - 1; d > 1; --d) strides[d] = std::exchange(stride, stride * shape[d]);
+  strides[0] = stride;
+  return strides;
+}
 
 StagedTensors::StagedTensors(Stream& stream, const Convolution& convolution, DType dtype, bool channels_last)
     : stream_(stream), convolution_(convolution) {

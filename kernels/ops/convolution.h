@@ -62,6 +62,9 @@ void convolve_by_im2col(Stream& stream, const Convolution& convolution);
 void convolve_by_planes(Stream& stream, const Convolution& convolution,
                         const std::function<void(const Convolution&)>& convolve_planes);
 
+/// Of a dense tensor whose dim 1 is its channels.
+Strides dense_strides(const Shape& shape, bool channels_last);
+
 /// A convolution's tensors as a kernel needs them: dense, aligned, and in one dtype and layout. Others are copied.
 /// A wide result stays wide.
 class StagedTensors {

@@ -76,8 +76,8 @@ class Blocked {
     for (const auto role : {x, w}) {
       const Shape shape = shape_of(role);
       const DType dtype = original_.tensors[role].dtype;
-      blocked.tensors[role] = {
-          (role == x ? image : weight).data(), dtype, shape, {numel(shape) / shape[0], 1, shape[3] * depth_, depth_}};
+      blocked.tensors[role] = {(role == x ? image : weight).data(), dtype, shape,
+                               dense_strides(shape, /*channels_last=*/true)};
       const int64_t threads = shape[0] * shape[2] * ceil_div(shape[3], 4) * depth_ / 8;
       if (role != original_.result) move(stream, "to_blocks", role, blocked.tensors[role], threads);
     }

@@ -12,22 +12,18 @@ namespace {
 
 constexpr int64_t kChannelPack = 8;
 
-Buffer dense_channels_last(DType dtype, const Shape& shape) {
-  return {nullptr, dtype, shape, {numel(shape) / shape[0], 1, shape[3] * shape[1], shape[1]}};
-}
-
 /// A weight's output channels are padded too.
 Buffer with_padded_channels(const Convolution& convolution, Convolution::Role role) {
   Shape shape = convolution.tensors[role].shape;
   for (std::size_t d = role == Convolution::w ? 0 : 1; d < 2; ++d)
     shape[d] = ceil_div(shape[d], kChannelPack) * kChannelPack;
-  return dense_channels_last(convolution.tensors[role].dtype, shape);
+  return {nullptr, convolution.tensors[role].dtype, shape, dense_strides(shape, /*channels_last=*/true)};
 }
 
 bool padding_pays(const Convolution& convolution) {
   const auto suits = [](const Buffer& x) {
-    const Buffer dense = dense_channels_last(x.dtype, x.shape);
-    return itemsize(x.dtype) == 2 && x.strides == dense.strides && aligned(x.data, 16) && numel(x.shape) < 1 << 28;
+    return itemsize(x.dtype) == 2 && x.strides == dense_strides(x.shape, /*channels_last=*/true) &&
+           aligned(x.data, 16) && numel(x.shape) < 1 << 28;
   };
   const Shape& weight = convolution.tensors[Convolution::w].shape;
   const int64_t pixels = numel(convolution.tensors[Convolution::y].shape) / weight[0];
