@@ -209,8 +209,9 @@ class MatmulMerger {
   }
 
   void merge(Positions siblings) {
-    const int place = can_meet(siblings, siblings.front()) ? siblings.front() : siblings.back();
-    if (!can_meet(siblings, place)) return;
+    const bool meet_at_first = can_meet(siblings, siblings.front());
+    if (!meet_at_first && !can_meet(siblings, siblings.back())) return;
+    const int place = meet_at_first ? siblings.front() : siblings.back();
     sort_as_they_lie(siblings);
     Merge merge{siblings, place, program_.instructions[siblings[0]], RowMoves(program_, uses_, siblings)};
     std::set<int> blocks;  // that hold one operand each, so that it can move without the others
@@ -245,8 +246,7 @@ class MatmulMerger {
 
   /// A move rewrites all users of a block. So one with many, such as a recurrent layer's weight, gets only one try.
   bool may_move(const View& piece) {
-    return is_as_listed(piece.block) && piece.layout.is_dense() &&
-           piece.access().bytes() == program_.blocks[piece.block].bytes &&
+    return is_as_listed(piece.block) && piece.layout.is_dense() && program_.covers_block({piece.access()}) &&
            (std::ssize(uses_.users[piece.block]) <= kNear || tried_.insert(piece.block).second);
   }
 
